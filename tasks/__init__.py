@@ -1,0 +1,1 @@
+"""Resumable work, and the supervisor that runs it in a child process."""

@@ -1,0 +1,1 @@
+"""Generation jobs: items, batches, pipelines and outputs."""

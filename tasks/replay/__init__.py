@@ -1,0 +1,1 @@
+"""Resuming a diffusers pipeline by replaying what its denoiser returned."""

@@ -1,0 +1,1 @@
+"""Job files as typed models."""

@@ -1,0 +1,1 @@
+"""Moving checkpoints in and out: export, import and mirrors."""

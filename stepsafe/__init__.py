@@ -1,0 +1,61 @@
+"""Diffusion generation and training that survive being killed, and end with the same bytes.
+
+    output = stepsafe.resumable(pipe, "runs/fox")("a fox in snow", generator=generator)
+
+Names that need torch or Prefect are imported when first used.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stepsafe.storage.errors import (
+    BadInput,
+    CorruptCheckpoint,
+    Diverged,
+    JobChanged,
+    NewerFormat,
+    Paused,
+    StepsafeError,
+    StoreError,
+    StoreUnavailable,
+    Superseded,
+)
+
+if TYPE_CHECKING:
+    from stepsafe.flows.task import task
+    from stepsafe.tasks.replay.resumable import resumable
+    from stepsafe.tasks.training.run import Run
+
+_HOMES = {
+    "Run": "stepsafe.tasks.training.run",
+    "resumable": "stepsafe.tasks.replay.resumable",
+    "task": "stepsafe.flows.task",
+}
+
+__all__ = [
+    "BadInput",
+    "CorruptCheckpoint",
+    "Diverged",
+    "JobChanged",
+    "NewerFormat",
+    "Paused",
+    "Run",
+    "StepsafeError",
+    "StoreError",
+    "StoreUnavailable",
+    "Superseded",
+    "resumable",
+    "task",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'stepsafe' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

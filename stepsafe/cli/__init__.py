@@ -1,0 +1,58 @@
+"""The `stepsafe` command. A command's module is imported only when it runs, and imports torch or Prefect later still."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Group, Parameter
+
+from stepsafe.cli.output import logging_to_stderr, tell
+from stepsafe.storage.errors import BadInput, Paused, StepsafeError
+
+_COMMANDS = {
+    "Run": ["init:init", "run:plan", "run:run", "branch:stop", "drill:drill"],
+    "Deploy": ["deploy:up", "deploy:deploy", "doctor:doctor"],
+    "Look": ["inspect:status", "inspect:ls", "inspect:show", "inspect:diff"],
+    "Branch and move": ["branch:fork", "branch:rewind", "transfer:export", "transfer:import_", "transfer:mirror"],
+    "Maintain": ["maintain:verify", "maintain:gc", "maintain:pin", "maintain:rm"],
+}
+_INTERRUPTED = 130
+
+
+def build_app() -> App:
+    app = App(
+        name="stepsafe",
+        help="Diffusion generation and training that survive being killed.\n\n"
+        "Example: `stepsafe run examples/generate-cifar.yaml`",
+        version=lambda: importlib.metadata.version("stepsafe"),
+        default_parameter=Parameter(negative=()),
+        suppress_keyboard_interrupt=False,
+    )
+    for title, commands in _COMMANDS.items():
+        group = Group.create_ordered(title)
+        for position, command in enumerate(commands):
+            name = command.partition(":")[2].rstrip("_")
+            app.command(f"stepsafe.cli.{command}", name=name, group=group, sort_key=position)
+    return app
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. A command may return a status of its own."""
+    try:
+        with logging_to_stderr():
+            status = build_app()(
+                sys.argv[1:] if arguments is None else arguments, exit_on_error=False, result_action="return_value"
+            )
+    except CycloptsError:
+        return BadInput.exit_status
+    except Paused as pause:
+        tell(str(pause))
+        return pause.exit_status
+    except StepsafeError as error:
+        tell(f"error: {error}", style="red")
+        return error.exit_status
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return status if isinstance(status, int) else 0

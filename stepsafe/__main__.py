@@ -1,0 +1,5 @@
+import sys
+
+from stepsafe.cli import main
+
+sys.exit(main())

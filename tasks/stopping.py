@@ -1,0 +1,68 @@
+"""Why a step loop should save and stop: a signal, the `stop` command, or a spent budget."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from stepsafe.storage.errors import PauseReason
+
+if TYPE_CHECKING:
+    from stepsafe.storage.attempts import Attempt
+
+_DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
+_signalled = False
+
+
+def signal_stop() -> None:
+    """Ask this process's step loop to save and stop. Safe in a signal handler and on any thread."""
+    global _signalled
+    _signalled = True
+
+
+def signalled() -> bool:
+    return _signalled
+
+
+@contextmanager
+def graceful_stop() -> Iterator[None]:
+    """Turn SIGTERM and SIGINT into `signalled()`, so that a loop stops between steps and not inside one.
+
+    Handlers that someone else installed stay: Prefect kills a flow that replaces its own.
+    """
+    global _signalled
+    replaced = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if signal.getsignal(number) in _DEFAULT_HANDLERS:
+                replaced[number] = signal.signal(number, lambda *_: signal_stop())
+    try:
+        yield
+    finally:
+        for number, handler in replaced.items():
+            signal.signal(number, handler)
+        if replaced:
+            _signalled = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What is left of a budget: a number of new steps, and a deadline as a Unix time."""
+
+    max_steps: int | None = None
+    deadline: float | None = None
+
+    def reason(self, new_steps: int, attempt: Attempt | None = None) -> PauseReason | None:
+        """Why to stop now, if at all."""
+        if signalled():
+            return "signal"
+        if attempt is not None and attempt.stop_requested:
+            return "stop"
+        out_of_steps = self.max_steps is not None and new_steps >= self.max_steps
+        out_of_time = self.deadline is not None and time.time() >= self.deadline
+        return "budget" if out_of_steps or out_of_time else None

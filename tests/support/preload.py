@@ -1,0 +1,4 @@
+"""What the fork server imports once. It must run no tensor code: thread pools do not survive a fork."""
+
+import torch._dynamo  # noqa: F401  (the first optimizer imports it)
+from diffusers import DDPMPipeline, StableDiffusionPipeline, UNet2DModel  # noqa: F401

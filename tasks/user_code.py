@@ -1,0 +1,87 @@
+"""Load a user's function from `file.py:function` or `package.module:function`."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import xxhash
+
+from stepsafe.storage.errors import BadInput, suggestion
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """The file or module, and the name of the function in it."""
+    source, _, name = reference.rpartition(":")
+    is_module = all(part.isidentifier() for part in source.split("."))
+    if not name.isidentifier() or not (source.endswith(".py") or is_module):
+        raise BadInput(f'"{reference}" does not name a function. Write file.py:function or package.module:function.')
+    return source, name
+
+
+def load_function(reference: str) -> Callable[..., Any]:
+    """Import the file or module and return the function. Errors in the user's own code pass through."""
+    source, name = split_reference(reference)
+    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    function: Callable[..., Any] | None = getattr(module, name, None)
+    if function is None:
+        known = [key for key, value in vars(module).items() if callable(value)]
+        raise BadInput(f'{source} has no function "{name}".{suggestion(name, known)}')
+    if not callable(function):
+        raise BadInput(f'"{name}" in {source} is a {type(function).__name__}, not a function.')
+    return function
+
+
+def source_hash(function: Callable[..., Any]) -> str | None:
+    """A hash of the file that defines the function, or None where it has no file."""
+    file = getattr(sys.modules.get(getattr(function, "__module__", "")), "__file__", None)
+    return xxhash.xxh3_64_hexdigest(Path(file).read_bytes()) if file and Path(file).is_file() else None
+
+
+def _import_module(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if not f"{name}.".startswith(f"{error.name}."):
+            raise
+        raise BadInput(
+            f'There is no module "{name}" where this job runs. Install it there, or name a file: file.py:function.'
+        ) from None
+
+
+def _import_file(path: Path) -> ModuleType:
+    path = path.expanduser().resolve()
+    if not path.is_file():
+        raise BadInput(f"{path} does not exist. The file must be on the machine that runs the job.")
+    # As for `python file.py`: its neighbours can be imported, and loader workers can find its classes.
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))
+    name = _module_name(path)
+    if name in sys.modules:
+        return sys.modules[name]
+    module = sys.modules[name] = ModuleType(name)
+    module.__file__ = str(path)
+    try:
+        # Not through the import system: its bytecode cache misses an edit of the same size within a second.
+        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    except BaseException as error:
+        del sys.modules[name]
+        if isinstance(error, SyntaxError):
+            raise BadInput(f"{error.filename}, line {error.lineno}: {error.msg}.") from None
+        raise
+    return module
+
+
+def _module_name(path: Path) -> str:
+    """The file's own name, unless that would hide another module."""
+    if path.stem.isidentifier():
+        if path.stem in sys.modules:
+            origin = getattr(sys.modules[path.stem], "__file__", None)
+        else:
+            origin = getattr(importlib.util.find_spec(path.stem), "origin", str(path))
+        if origin == str(path):
+            return path.stem
+    return f"stepsafe_user_{xxhash.xxh3_64_hexdigest(bytes(path))}"

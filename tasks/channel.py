@@ -1,0 +1,42 @@
+"""The socket between a supervisor and its child: one JSON object a line, and never a pickle."""
+
+from __future__ import annotations
+
+import json
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+Message = dict[str, Any]
+
+# How long a child may take to save once told to stop. Prefect's workers kill a flow after 30 s.
+GRACE_SECONDS = 25
+
+
+class Channel:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.RLock()
+
+    def send(self, **message: Any) -> None:
+        """A peer that is gone is no error here: the receiving side finds that out."""
+        line = json.dumps(message).encode() + b"\n"
+        with self._sending, suppress(OSError):
+            self._socket.sendall(line)
+
+    def __iter__(self) -> Iterator[Message]:
+        """Messages until the peer hangs up or dies. A line that its death cut short is dropped."""
+        with suppress(OSError), self._socket.makefile("rb") as lines:
+            for line in lines:
+                if line.endswith(b"\n"):
+                    yield json.loads(line)
+
+    def hang_up(self) -> None:
+        """Send no more. To a child this looks just like its parent's death, so one path handles both."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def close(self) -> None:
+        self._socket.close()

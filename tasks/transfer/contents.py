@@ -1,0 +1,123 @@
+"""What a foreign tree says about itself: its step, its metrics, its weights' names, and what it lacks."""
+
+from __future__ import annotations
+
+import numbers
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+_STEP_KEYS = ("completed_step", "global_step", "step", "iter_num", "iteration")
+_OUTER_WRAPPERS = ("module.", "_orig_mod.")
+_NEEDED_FOR_EXACT = {
+    "optimizer state": r"optim|opt_state",
+    # optax keeps a schedule's counter inside the optimizer's state.
+    "a learning-rate schedule": r"schedul|opt_state",
+    "random generators": r"rng|random_state",
+}
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray)
+
+
+def is_ema(name: object) -> bool:
+    return re.search(r"(?:^|[^a-z])ema(?:$|[^a-z])", str(name).lower()) is not None
+
+
+def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    if isinstance(tree, Mapping | list | tuple):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from leaves(value, (*path, key))
+    else:
+        yield path, tree
+
+
+def dotted(path: tuple[Any, ...]) -> str:
+    return ".".join(map(str, path))
+
+
+def unwrapped_names(names: Collection[str]) -> dict[str, str]:
+    """Each name of a state dict without DDP's and torch.compile's prefixes.
+
+    `module` is a wrapper only when every name starts with it. Anywhere else it may be a real child.
+    """
+    short = {name: name for name in names}
+    while short and (prefix := next((p for p in _OUTER_WRAPPERS if all(n.startswith(p) for n in short.values())), "")):
+        short = {name: rest.removeprefix(prefix) for name, rest in short.items()}
+    short = {name: ".".join(part for part in rest.split(".") if part != "_orig_mod") for name, rest in short.items()}
+    return short if len(set(short.values())) == len(short) else {name: name for name in names}
+
+
+def without_wrappers(tree: Any) -> Any:
+    if type(tree) in (list, tuple):
+        return type(tree)(without_wrappers(item) for item in tree)
+    if not isinstance(tree, dict):
+        return tree
+    names: dict[Any, str] = unwrapped_names(tree.keys()) if all(isinstance(key, str) for key in tree) else {}
+    return {names.get(key, key): without_wrappers(value) for key, value in tree.items()}
+
+
+def _number(value: Any) -> int | float | None:
+    """Flax saves a replicated scalar once for each device."""
+    if is_array(value) and value.ndim <= 1 and len(distinct := set(value.reshape(-1).tolist())) == 1:
+        value = distinct.pop()
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        return None
+    return int(value) if isinstance(value, numbers.Integral) else float(value)
+
+
+def recorded_step(state: dict[Any, Any], named: int | None) -> int:
+    """The step that the tree records, else the one in its name, else the number of updates that Adam counted."""
+    holders = [state, state.get("trainer_state"), state.get("state")]
+    written = (_number(holder.get(key)) for holder in holders if isinstance(holder, dict) for key in _STEP_KEYS)
+    counted = (_number(value) for path, value in leaves(state.get("optimizer")) if path[-1:] == ("step",))
+    return next(
+        (int(step) for found in (written, [named], counted) for step in found if step is not None and step >= 0), 0
+    )
+
+
+def metric_rows(state: dict[Any, Any], beside: Any, step: int) -> list[dict[str, Any]]:
+    """One row for each step up to this one. `beside` is a metrics.json, as columns or as rows."""
+    points: list[Any] = []
+    if isinstance(beside, dict) and isinstance(beside.get("step"), list):
+        columns = {name: values for name, values in beside.items() if isinstance(values, list)}
+        columns = {name: values for name, values in columns.items() if len(values) == len(beside["step"])}
+        points += [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    points += _items(beside)
+    if isinstance(trainer := state.get("trainer_state"), dict):
+        points += _items(trainer.get("log_history"))
+    results = (result for result in _items(state.get("eval_results")) if len(_items(result)) == 2)
+    points += [{**values, "step": at} for at, values in results if isinstance(values, dict)]
+    rows: dict[int, dict[str, Any]] = {}
+    for point in points:
+        if isinstance(point, dict) and isinstance(at := _number(point.get("step")), int) and at <= step:
+            values = {str(name): _number(value) for name, value in point.items()}
+            rows.setdefault(at, {"step": at}).update(
+                {name: value for name, value in values.items() if value is not None}
+            )
+    return [rows[at] for at in sorted(rows)]
+
+
+def _items(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def earlier_preemptions(state: dict[Any, Any]) -> int:
+    return int(_number(state.get("preemption_count")) or 0)
+
+
+def lacking(state: dict[Any, Any]) -> list[str]:
+    """What an exact resume needs and this tree does not hold. No layout records the order of the data."""
+    names = {
+        str(key).lower()
+        for path, value in leaves(state)
+        if value is not None
+        for key in path[:2]
+        if "." not in str(key)
+    }
+    absent = [what for what, pattern in _NEEDED_FOR_EXACT.items() if not any(re.search(pattern, n) for n in names)]
+    return [*absent, "the order of the data and the position in it"]

@@ -1,4 +1,4 @@
-"""The `stepsafe` command. A command's module is imported only when it runs, and imports torch or Prefect later still."""
+"""The `stepsafe` command. Each command imports its module, and torch or Prefect, only when it runs."""
 
 from __future__ import annotations
 

@@ -1,0 +1,110 @@
+"""Turning written data files into a checkpoint: branch, commit, fence, publish, collect."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from stepsafe.storage.claim import Claim
+from stepsafe.storage.collector import Collector
+from stepsafe.storage.errors import CorruptCheckpoint, NewerFormat, StoreError, Superseded
+from stepsafe.storage.history import START, Entry, marker_name
+from stepsafe.storage.manifest import Contents, Manifest
+from stepsafe.storage.metrics_log import Row, write_segment
+from stepsafe.storage.retention import Retention
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Commit:
+    """All of a save but its state, copied when `save` was called."""
+
+    entry: Entry
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    environment: dict[str, Any]
+    rows: list[Row]
+    views: dict[str, bytes]
+
+
+class Committer:
+    """Used by one thread, one commit after another."""
+
+    def __init__(self, claim: Claim, retention: Retention) -> None:
+        self._claim = claim
+        self._stream = claim.stream
+        self._retention = retention
+        self._head: Entry | None = None
+        self._log: str | None = None
+        self._collector: Collector | None = None
+        self._unnamed: set[str] = set()
+        self._swept = claim.attempt == 1
+
+    def branch(self, history: list[Entry]) -> None:
+        """Record where this attempt goes on from: the newest of `history` that is not known to be damaged."""
+        for entry in reversed(history):
+            if entry not in self._stream.damaged:
+                try:
+                    self._head, self._log = entry, self._stream.manifest(entry).log
+                    break
+                except CorruptCheckpoint as error:
+                    self._stream.damaged[entry] = str(error)
+        marker = marker_name(self._claim.attempt, self._head.position if self._head else START)
+        self._stream.files.publish(f"{self._stream.manifests}/{marker}", marker.encode())
+
+    def commit(self, commit: Commit, contents: Contents) -> Manifest:
+        stream, entry = self._stream, commit.entry
+        if commit.rows:
+            self._log = write_segment(stream, entry.position, self._log, commit.rows)
+        manifest = Manifest(
+            step=entry.step,
+            position=entry.position.name,
+            parent=self._head.name if self._head else None,
+            created=datetime.now(UTC).isoformat(),
+            metrics=commit.metrics,
+            metadata=commit.metadata,
+            environment=commit.environment,
+            retention=self._retention,
+            log=self._log,
+            contents=contents,
+        )
+        if not stream.files.create(stream.manifest_path(entry), manifest.to_bytes(), before_retry=self._claim.fence):
+            raise Superseded(
+                f"Another process writes to {stream.label} under this attempt's number, so it has stopped."
+            )
+        self._claim.fence()
+        self._head = entry
+        for path, data in commit.views.items():
+            stream.files.publish(path, data)
+        return manifest
+
+    def expire(self, entry: Entry, manifest: Manifest, retention: Retention | None = None) -> None:
+        """Delete the manifests that this commit has made needless. Their files wait for `tidy`."""
+        retention = retention or self._retention
+        if retention.keeps_everything and self._swept:
+            self._collector = None
+            return
+        try:
+            self._collector = self._collector or Collector(self._stream, self._stream.listing(), entry)
+            self._collector.advance(entry, manifest)
+            self._unnamed |= self._collector.drop_expired(retention)
+        except (StoreError, NewerFormat) as error:
+            self._give_up(error)
+
+    def tidy(self) -> None:
+        if self._collector is None:
+            return
+        try:
+            paths = self._collector.unneeded(self._unnamed) if self._swept else self._collector.leftovers()
+            self._stream.files.delete_all(paths)
+            self._unnamed, self._swept = set(), True
+        except (StoreError, NewerFormat) as error:
+            self._give_up(error)
+
+    def _give_up(self, error: Exception) -> None:
+        """The save is safe, so the run goes on. The next one starts again from a listing."""
+        logger.warning(f"Old checkpoints stay for now. {error}")
+        self._collector, self._swept = None, False

@@ -1,0 +1,238 @@
+"""A folder on any store, with the few operations that the commit protocol needs, each retried within bounds."""
+
+from __future__ import annotations
+
+import errno
+import functools
+import logging
+import math
+import os
+import random
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from stepsafe.storage.errors import BadInput, StepsafeError, StoreError, StoreUnavailable
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+Bytes = bytes | bytearray | memoryview
+
+TRIES = 5
+FIRST_BACKOFF_SECONDS = 0.25
+_DEFAULT_TIMEOUT_SECONDS = 20.0
+_BYTES_PER_TIMEOUT = 16 << 20
+
+_NO_PERMISSION = "Check the permissions and credentials, or choose another store"
+_NOT_A_FOLDER = "A file is where a folder should be, or the reverse: choose another place"
+_FULL = "Free some space and run again; earlier checkpoints are intact"
+_FIXES: dict[int | None, str] = {
+    **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], _NO_PERMISSION),
+    **dict.fromkeys([errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP], _NOT_A_FOLDER),
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], _FULL),
+    errno.ENAMETOOLONG: "Choose a shorter name",
+    errno.ENOENT: "Check that the place exists and can be written",
+}
+
+
+class Files(ABC):
+    """Paths are relative and use "/". Only a read raises FileNotFoundError, and only when the store said so.
+
+    Any other failure is a StoreError, or StoreUnavailable once the tries are spent. Nothing is cached.
+    """
+
+    url: str
+    exclusive = True
+
+    def locate(self, path: str) -> str:
+        return f"{self.url}/{path}" if path else self.url
+
+    def read(self, path: str, limit: int | None = None) -> bytes:
+        """The file's bytes, or its first `limit`."""
+        return self._request("read", path, lambda: self._read(path, limit))
+
+    def read_into(self, path: str, buffer: memoryview, limit: int) -> Bytes:
+        """Like `read`, but free to use the given page-aligned buffer in place of fresh memory."""
+        return self.read(path, limit)
+
+    def list(self, folder: str = "") -> dict[str, int]:
+        """The names and sizes of the files directly in a folder. A missing folder is empty."""
+        found = self._request("list", folder, lambda: self._list(folder))
+        return {name: size for name, size in found.items() if size is not None}
+
+    def folders(self, folder: str = "") -> tuple[str, ...]:
+        found = self._request("list", folder, lambda: self._list(folder))
+        return tuple(sorted(name for name, size in found.items() if size is None))
+
+    def walk(self, folder: str = "") -> dict[str, int]:
+        """Every file below a folder, by its path relative to that folder."""
+        return self._request("list", folder, lambda: self._walk(folder))
+
+    def write(self, path: str, data: Bytes) -> None:
+        """Write a file whose name nobody else uses. It is durable once its folder has been `sync`ed."""
+        self._request("write", path, lambda: self._write(path, data))
+
+    def sync(self, folder: str) -> None:
+        self._request("write", folder, lambda: self._sync(folder))
+
+    def publish(self, path: str, data: Bytes) -> None:
+        """Durably create or replace a file. Readers see the old bytes or the new, never a part."""
+        self._request("write", path, lambda: self._publish(path, data))
+
+    def create(self, path: str, data: bytes, before_retry: Callable[[], None] | None = None) -> bool:
+        """Durably create a file unless it exists. True if it now holds `data`.
+
+        An error may hide a success, so the file is read back: data that no one else would write tells who won.
+        """
+        tried = False
+
+        def once() -> bool:
+            nonlocal tried
+            if tried and before_retry is not None:
+                before_retry()
+            tried = True
+            try:
+                self._create(path, data)
+            except Exception as error:
+                if self._fix(error) is not None and not isinstance(error, FileExistsError):
+                    raise
+                try:
+                    won = self.read(path, len(data) + 1) == data
+                except FileNotFoundError:
+                    raise error from None
+                if won:
+                    self.sync(path.rpartition("/")[0])
+                return won
+            return True
+
+        return self._request("create", path, once)
+
+    def delete(self, path: str) -> None:
+        """Deleting what is not there succeeds."""
+        self._request("delete", path, lambda: self._delete(path))
+
+    def delete_all(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            self.delete(path)
+
+    def delete_tree(self, folder: str) -> None:
+        self.delete_all(join(folder, name) for name in self.walk(folder))
+
+    def delete_if_empty(self) -> None:  # noqa: B027  (an object store has no folders)
+        """Remove this folder itself if nothing is in it."""
+
+    def discard_unfinished(self, dry_run: bool = False) -> tuple[str, ...]:
+        """Remove writes that began and never ended, and name them. A live writer just tries again."""
+        unfinished = tuple(path for path in self.walk() if is_temporary(path))
+        if not dry_run:
+            self.delete_all(unfinished)
+        return unfinished
+
+    def _request(self, verb: str, path: str, operation: Callable[[], T]) -> T:
+        for tries_done in range(TRIES):
+            if tries_done:
+                # A private generator: the global one belongs to the user's training run.
+                time.sleep(FIRST_BACKOFF_SECONDS * 2 ** (tries_done - 1) * random.SystemRandom().uniform(0.5, 1))
+            try:
+                return operation()
+            except StepsafeError:
+                raise
+            except Exception as error:
+                if verb == "read" and isinstance(error, FileNotFoundError):
+                    raise FileNotFoundError(errno.ENOENT, "no such file", self.locate(path)) from None
+                if fix := self._fix(error):
+                    raise StoreError(f"Cannot {verb} {self.locate(path)}: {_describe(error)}. {fix}.") from error
+                failure = error
+        raise StoreUnavailable(
+            f"Cannot {verb} {self.locate(path)} after {TRIES} tries: {_describe(failure)}. "
+            "Check that the store is up and reachable, then run again; nothing committed is lost."
+        ) from failure
+
+    def _fix(self, error: Exception) -> str | None:
+        """What the user must do about an error that no retry can cure; None if a retry may."""
+        if isinstance(error, PermissionError):
+            return _NO_PERMISSION
+        if isinstance(error, NotImplementedError):
+            return "This kind of store does not support it: choose another"
+        return _FIXES.get(error.errno) if isinstance(error, OSError) else None
+
+    def _lacks_exclusive_create(self) -> None:
+        self.exclusive = False
+        _say_once(
+            f"{self.url} has no exclusive create, so fencing is weaker there: "
+            "two attempts that start at the same instant may not notice each other."
+        )
+
+    def _walk(self, folder: str) -> dict[str, int]:
+        found = {}
+        for name, size in self._list(folder).items():
+            if size is None:
+                found.update({f"{name}/{path}": size for path, size in self._walk(join(folder, name)).items()})
+            else:
+                found[name] = size
+        return found
+
+    def _write(self, path: str, data: Bytes) -> None:
+        self._publish(path, data)
+
+    def _sync(self, folder: str) -> None:  # noqa: B027  (an object store's writes are durable already)
+        pass
+
+    @abstractmethod
+    def _read(self, path: str, limit: int | None) -> bytes: ...
+
+    @abstractmethod
+    def _list(self, folder: str) -> dict[str, int | None]:
+        """Sizes by name, with None for a subfolder."""
+
+    @abstractmethod
+    def _publish(self, path: str, data: Bytes) -> None: ...
+
+    @abstractmethod
+    def _create(self, path: str, data: bytes) -> None:
+        """Send the request once, and raise FileExistsError if the file is there."""
+
+    @abstractmethod
+    def _delete(self, path: str) -> None: ...
+
+
+def join(*parts: str) -> str:
+    return "/".join(part for part in parts if part)
+
+
+def temporary_beside(path: str) -> str:
+    folder, slash, _ = path.rpartition("/")
+    return f"{folder}{slash}.{os.urandom(8).hex()}.stepsafe-tmp"
+
+
+def is_temporary(path: str) -> bool:
+    return path.endswith(".stepsafe-tmp")
+
+
+def is_inside(path: str) -> bool:
+    """Whether a relative path stays in the folder that it starts from."""
+    return not set(path) & {"\\", "\0"} and not {"", ".", ".."} & set(path.split("/"))
+
+
+def request_timeout(size: int = 0) -> float:
+    """How long one request may take: the setting, and as much again for each 16 MiB that it carries."""
+    setting = os.environ.get("STEPSAFE_STORE_TIMEOUT") or _DEFAULT_TIMEOUT_SECONDS
+    try:
+        seconds = float(setting)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds < math.inf:
+        raise BadInput(f"STEPSAFE_STORE_TIMEOUT is {setting!r}. Set it to a number of seconds, such as 20.")
+    return seconds * (1 + size / _BYTES_PER_TIMEOUT)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
+
+
+@functools.cache
+def _say_once(message: str) -> None:
+    logger.warning(message)

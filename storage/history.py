@@ -1,0 +1,92 @@
+"""Which manifests make up a stream's history, worked out from their names alone."""
+
+from __future__ import annotations
+
+import re
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_NUMBER = "([0-9]{1,19})"
+_POSITION = re.compile(f"{_NUMBER}-{_NUMBER}")
+_MANIFEST = re.compile(rf"{_NUMBER}-{_NUMBER}-step-{_NUMBER}(-final)?\.json")
+_MARKER = re.compile(f"{_NUMBER}-from-{_NUMBER}-{_NUMBER}")
+
+
+class Position(NamedTuple):
+    """The order of commits. Step numbers play no part in it."""
+
+    attempt: int
+    sequence: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.attempt:06d}-{self.sequence:08d}"
+
+
+START = Position(0, 0)
+
+
+class Entry(NamedTuple):
+    """A checkpoint, as its manifest's name describes it."""
+
+    attempt: int
+    sequence: int
+    step: int
+    final: bool = False
+
+    @property
+    def position(self) -> Position:
+        return Position(self.attempt, self.sequence)
+
+    @property
+    def name(self) -> str:
+        return f"{self.position.name}-step-{self.step}{'-final' if self.final else ''}.json"
+
+
+def position_of(name: str) -> Position | None:
+    """The commit that a data file, metrics segment or pin is named after."""
+    match = _POSITION.match(name)
+    return Position(int(match[1]), int(match[2])) if match else None
+
+
+def marker_name(attempt: int, parent: Position) -> str:
+    return f"{attempt:06d}-from-{parent.name}"
+
+
+@dataclass(frozen=True)
+class Listing:
+    """One look at a manifests folder: every manifest in commit order, and where each attempt began."""
+
+    entries: list[Entry]
+    parents: dict[int, Position]
+
+    @staticmethod
+    def parse(names: Iterable[str]) -> Listing:
+        entries, parents = [], {}
+        for name in names:
+            if match := _MANIFEST.fullmatch(name):
+                entries.append(Entry(int(match[1]), int(match[2]), int(match[3]), bool(match[4])))
+            elif (match := _MARKER.fullmatch(name)) and int(match[2]) < int(match[1]):
+                parents[int(match[1])] = Position(int(match[2]), int(match[3]))
+        return Listing(sorted(entries), parents)
+
+    def line(self, head: Position) -> dict[int, int]:
+        """The last sequence of each attempt that leads to `head`."""
+        last_sequences = {}
+        known = sorted({entry.attempt for entry in self.entries} | set(self.parents))
+        while head.attempt > 0:
+            last_sequences[head.attempt] = head.sequence
+            # A marker can only be lost by hand. Assume then that the attempt went on from the one before.
+            head = self.parents.get(head.attempt) or Position(
+                max((attempt for attempt in known if attempt < head.attempt), default=0), sys.maxsize
+            )
+        return last_sequences
+
+    def history(self, head: Position | None = None) -> list[Entry]:
+        """The checkpoints that lead to `head`, by default the highest, oldest first."""
+        if not self.entries:
+            return []
+        line = self.line(head or self.entries[-1].position)
+        return [entry for entry in self.entries if entry.sequence <= line.get(entry.attempt, -1)]

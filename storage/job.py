@@ -1,0 +1,176 @@
+"""A job's folder, and its identity: the id that its state lives under, and all that defines its result."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from stepsafe.storage.backends import open_files
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, Superseded
+from stepsafe.storage.files import temporary_beside
+from stepsafe.storage.history import Listing
+from stepsafe.storage.records import ATTEMPTS, Records
+from stepsafe.storage.sealed import as_stored, read_sealed, seal
+
+logger = logging.getLogger(__name__)
+
+JOB_FILE = "job.json"
+STATE_FOLDER = re.compile(r"state-[0-9a-f]{16}")
+_ABSENT = object()
+_MOST_DIFFERENCES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Identity:
+    """`definition` is what the user asked for. `resolved` is what "auto" and the like meant on the first attempt."""
+
+    id: str
+    kind: str
+    definition: Any
+    resolved: dict[str, Any]
+
+    @property
+    def folder(self) -> str:
+        return f"state-{self.id}"
+
+
+class Job:
+    """`identify` and `require` bind it to one identity, so it never touches a later job of the same name."""
+
+    def __init__(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> None:
+        self.files = open_files(url, storage_options)
+        self.url = self.files.url
+        self.name = self.url.rpartition("/")[2]
+        self.bound: Identity | None = None
+
+    @property
+    def records(self) -> Records:
+        return Records(self.files, self.require().folder)
+
+    def identity(self) -> Identity | None:
+        """What job.json says now."""
+        try:
+            identity = Identity(**read_sealed(self.files, JOB_FILE))
+            if not STATE_FOLDER.fullmatch(identity.folder):
+                raise TypeError
+        except FileNotFoundError:
+            return None
+        except (CorruptCheckpoint, TypeError):
+            raise CorruptCheckpoint(
+                f"{self.files.locate(JOB_FILE)} is damaged or edited, or is not stepsafe's. Restore it from the "
+                "copy in the job's state folder, or use another name."
+            ) from None
+        return identity
+
+    def require(self) -> Identity:
+        self.bound = self.bound or self.identity()
+        if self.bound is None:
+            parent = shlex.quote(self.url.rpartition("/")[0])
+            raise BadInput(f"There is no job at {self.url}. `stepsafe ls {parent}` lists the jobs beside it.")
+        return self.bound
+
+    def ensure_is(self, identity: Identity) -> None:
+        current = self.identity()
+        if current is None or current.id != identity.id:
+            raise Superseded(f"{self.url} was removed or replaced while this attempt ran, so the attempt has stopped.")
+
+    def check(self, kind: str, definition: Any) -> Identity | None:
+        """The stored identity, if this definition may go on from it. Writes nothing."""
+        stored, definition = self.identity(), as_stored(definition, "What defines a job")
+        if stored is None or (stored.kind, kind) == ("import", "train"):
+            return stored
+        changes = list(_differences({"kind": stored.kind}, {"kind": kind}) if stored.kind != kind else ())
+        changes = changes or list(_differences(stored.definition, definition))
+        if not changes:
+            return stored
+        if self._failed_with_nothing_saved(stored):
+            return None
+        raise JobChanged(_refusal(self.url, stored.kind == kind == "train", changes))
+
+    def identify(self, kind: str, definition: Any, resolve: Callable[[], dict[str, Any]] = dict) -> Identity:
+        """Create the job, or make sure that the stored one is the same. `resolve` runs only for a new job."""
+        definition = as_stored(definition, "What defines a job")
+        while (identity := self.check(kind, definition)) is None:
+            new = Identity(os.urandom(8).hex(), kind, definition, as_stored(resolve(), "Resolved settings"))
+            self._clear_the_way(kind, definition)
+            if self.files.create(JOB_FILE, seal(asdict(new))):
+                self._keep_copy(new)
+        if identity.kind != kind:
+            # Training goes on from an import in place: the id stays, and with it the checkpoint.
+            identity = replace(identity, kind=kind, definition=definition, resolved={**identity.resolved, **resolve()})
+            self.files.publish(JOB_FILE, seal(asdict(identity)))
+            self._keep_copy(identity)
+        self.bound = identity
+        return identity
+
+    def probe(self) -> None:
+        """Raise StoreError now if the store cannot be written."""
+        path = temporary_beside(JOB_FILE)
+        self.files.write(path, b"probe")
+        self.files.delete(path)
+        self.files.delete_if_empty()
+
+    def streams(self) -> tuple[str, ...]:
+        return self.files.folders(f"{self.require().folder}/streams")
+
+    def state_folders(self) -> list[str]:
+        return [name for name in self.files.folders() if STATE_FOLDER.fullmatch(name)]
+
+    def _keep_copy(self, identity: Identity) -> None:
+        self.files.publish(f"{identity.folder}/{JOB_FILE}", seal(asdict(identity)))
+
+    def _clear_the_way(self, kind: str, definition: Any) -> None:
+        stored = self.identity()
+        if stored is None and (orphans := self.state_folders()) and self.identity() is None:
+            logger.warning(
+                f"{self.url} has no {JOB_FILE}, so a new job starts there. {orphans[0]} is left from an earlier one: "
+                f"if that was not removed on purpose, stop this run and restore {orphans[0]}/{JOB_FILE}."
+            )
+        elif stored is not None and self._failed_with_nothing_saved(stored) and self.check(kind, definition) is None:
+            self.files.delete(JOB_FILE)
+            self.files.delete_tree(stored.folder)
+
+    def _failed_with_nothing_saved(self, identity: Identity) -> bool:
+        """Such a job has nothing to lose, and mending its file is what the user must do next."""
+        records = Records(self.files, identity.folder)
+        attempts = records.list(ATTEMPTS)
+        if not attempts or (records.get(f"{ATTEMPTS}/{attempts[-1]}") or {}).get("ended") != "failed":
+            return False
+        streams = f"{identity.folder}/streams"
+        return not any(
+            Listing.parse(self.files.list(f"{streams}/{stream}/manifests")).entries
+            for stream in self.files.folders(streams)
+        )
+
+
+def _differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from _differences(old.get(key, _ABSENT), new.get(key, _ABSENT), f"{path}.{key}" if path else key)
+    elif isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        for index, pair in enumerate(zip(old, new, strict=True)):
+            yield from _differences(pair[0], pair[1], f"{path}[{index}]")
+    elif old != new and repr(old) != repr(new):  # NaN is not equal to itself
+        yield path or "config", old, new
+
+
+def _refusal(url: str, can_fork: bool, changes: list[tuple[str, Any, Any]]) -> str:
+    def shown(value: Any) -> str:
+        text = "not set" if value is _ABSENT else json.dumps(value, ensure_ascii=False)
+        return text if len(text) <= 200 else f"{text[:200]}..."
+
+    lines = [f"  {path}: was {shown(old)}, now {shown(new)}" for path, old, new in changes[:_MOST_DIFFERENCES_SHOWN]]
+    if len(changes) > len(lines):
+        lines.append(f"  and {len(changes) - len(lines)} more")
+    advice = f"Undo the change, give the job a new name, or remove the old one with `stepsafe rm {shlex.quote(url)}`."
+    if can_fork:
+        settings = [f"{path}={json.dumps(new)}" for path, _, new in changes if new is not _ABSENT]
+        command = shlex.join(["stepsafe", "fork", url, f"{url}-2", *(x for each in settings for x in ("--set", each))])
+        advice = f"Undo the change, or go on from its checkpoint under a new name:\n  {command}"
+    return "\n".join([f"{url} was started with other settings, and is untouched:", *lines, advice])

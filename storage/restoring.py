@@ -1,0 +1,132 @@
+"""A manifest's tree and tensors, put together again as a state."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint
+from stepsafe.storage.history import Entry
+from stepsafe.storage.loading import load_tensors
+from stepsafe.storage.manifest import Contents
+from stepsafe.storage.stream import Stream
+from stepsafe.storage.tree import DEEPEST, PLAIN_TENSORS, TORCH_DTYPES, child_path
+from stepsafe.storage.tree_decoding import MALFORMED, Decoder, only_keys
+
+_Chunks = list[tuple[list[int], int]]
+_MOST_LISTED = 10
+
+
+def restore(
+    stream: Stream,
+    entry: Entry,
+    contents: Contents,
+    into: Any = None,
+    only: Sequence[Any] | None = None,
+    outline: bool = False,
+) -> Any:
+    """The tree is decoded twice: to learn what it needs and check `into` before anything is changed, then for real."""
+
+    def decode(tensors: _Needs | _Loaded) -> Any:
+        try:
+            return Decoder(tensors).decode(contents.tree if only is None else only_keys(contents.tree, only), into)
+        except MALFORMED as error:
+            where = stream.files.locate(stream.manifest_path(entry))
+            raise CorruptCheckpoint(f"{where} has a malformed tree: {str(error)[:200]}") from None
+
+    if only is not None and isinstance(into, Mapping):
+        into = {key: value for key, value in into.items() if key in only}
+    needs = _Needs(contents)
+    decode(needs)
+    absent = [path for path, tensor in _tensors_in(into) if id(tensor) not in needs.matched]
+    if problems := [*needs.mismatches, *(f"{path} is not in the checkpoint" for path in absent)]:
+        more = [f"and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
+        listed = "".join(f"\n  {line}" for line in [*problems[:_MOST_LISTED], *more])
+        raise BadInput(f"Step {entry.step} of {stream.label} does not fit the given state, which is unchanged:{listed}")
+    loaded = load_tensors(stream, contents, needs.blobs if outline else needs.blobs | needs.tensors, needs.targets)
+    return decode(_Loaded(contents, loaded, outline))
+
+
+class _Needs:
+    def __init__(self, contents: Contents) -> None:
+        self._table = contents.tensors
+        self.tensors: set[int] = set()
+        self.blobs: set[int] = set()
+        self.targets: dict[int, torch.Tensor] = {}
+        self.matched: set[int] = set()
+        self.mismatches: list[str] = []
+
+    def tensor(self, index: int, target: Any, path: str) -> None:
+        self._use(index, self.tensors)
+        if self._fits(target, TORCH_DTYPES[self._table[index].dtype], self._table[index].shape, path):
+            self.targets[index] = target
+
+    def shards(self, dtype: torch.dtype, shape: list[int], chunks: _Chunks, target: Any, path: str) -> None:
+        for offsets, index in chunks:
+            self._use(index, self.tensors)
+            bounds = zip(offsets, self._table[index].shape, shape, strict=True)
+            if self._table[index].base is not None and self._table[index].size > self._table[index].extent:
+                raise ValueError(f"a chunk of {path} repeats its elements")
+            if not all(0 <= start <= start + size <= whole for start, size, whole in bounds):
+                raise ValueError(f"a chunk of {path} lies outside it")
+        if sum(math.prod(self._table[index].shape) for _, index in chunks) != math.prod(shape):
+            raise ValueError(f"the chunks of {path} do not add up to it")
+        self._fits(target, dtype, tuple(shape), path)
+
+    def blob(self, index: int) -> None:
+        self._use(index, self.blobs)
+        if self._table[index].size > self._table[index].extent:
+            raise ValueError("an array repeats its elements")
+
+    def _use(self, index: int, uses: set[int]) -> None:
+        # Once each, or a small tree could ask for any number of copies.
+        if type(index) is not int or not 0 <= index < len(self._table) or index in self.tensors or index in self.blobs:
+            raise ValueError("a tensor's number is unknown or repeated")
+        uses.add(index)
+
+    def _fits(self, target: Any, dtype: torch.dtype, shape: tuple[int, ...], path: str) -> bool:
+        if type(target) not in PLAIN_TENSORS:
+            return False
+        self.matched.add(id(target))
+        if target.is_meta:
+            self.mismatches.append(f"{path} is a meta tensor, which cannot hold values")
+        elif target.dtype != dtype or target.shape != shape:
+            self.mismatches.append(f"{path} is {target.dtype} {list(target.shape)}, stored as {dtype} {list(shape)}")
+        return True
+
+
+class _Loaded:
+    def __init__(self, contents: Contents, loaded: Mapping[int, torch.Tensor], outline: bool) -> None:
+        self._table = contents.tensors
+        self._loaded = loaded
+        self._outline = outline
+
+    def tensor(self, index: int, target: Any, path: str) -> torch.Tensor:
+        if self._outline:
+            return torch.empty(self._table[index].shape, dtype=TORCH_DTYPES[self._table[index].dtype], device="meta")
+        return self._loaded[index]
+
+    def shards(self, dtype: torch.dtype, shape: list[int], chunks: _Chunks, target: Any, path: str) -> torch.Tensor:
+        if self._outline:
+            return torch.empty(shape, dtype=dtype, device="meta")
+        whole: torch.Tensor = target if type(target) in PLAIN_TENSORS else torch.zeros(shape, dtype=dtype, device="cpu")
+        for offsets, index in chunks:
+            chunk = self._loaded[index]
+            place = tuple(slice(start, start + size) for start, size in zip(offsets, chunk.shape, strict=True))
+            whole.detach()[place] = chunk
+        return whole
+
+    def blob(self, index: int) -> np.ndarray[Any, Any]:
+        return self._loaded[index].reshape(-1).contiguous().view(torch.uint8).numpy()
+
+
+def _tensors_in(state: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
+    if type(state) in PLAIN_TENSORS:
+        yield path or "the tensor", state
+    elif isinstance(state, Mapping | list | tuple) and depth < DEEPEST:
+        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
+            yield from _tensors_in(item, child_path(path, key), depth + 1)

@@ -1,0 +1,167 @@
+"""Where a job stands, from the store alone."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from stepsafe.storage.attempt_records import AttemptRecord, read_attempts
+from stepsafe.storage.batches import done_batches
+from stepsafe.storage.errors import CorruptCheckpoint
+from stepsafe.storage.files import is_temporary
+from stepsafe.storage.history import Entry
+from stepsafe.storage.job import Job
+from stepsafe.storage.stream import MAIN, Stream
+
+GOAL = "goal"
+# Such a stream holds bulky state beside another's steps, and has none of its own.
+SIDE_STREAM_SUFFIX = "-state"
+_VIEWS_OF_THE_WHOLE = ("index.jsonl", "contact-sheet")
+
+
+class Standing(NamedTuple):
+    step: int
+    batches_done: int
+    newest: tuple[Stream, Entry] | None
+
+
+def step_streams(job: Job) -> list[str]:
+    return [name for name in job.streams() if not name.endswith(SIDE_STREAM_SUFFIX)]
+
+
+def standing(job: Job) -> Standing:
+    done = done_batches(job)
+    step, newest = sum(batch.steps for batch in done.values()), None
+    for name in step_streams(job):
+        stream = Stream(job, job.require(), name)
+        if name not in done and (entries := stream.listing().entries):
+            step, newest = step + entries[-1].step, (stream, entries[-1])
+    return Standing(step, len(done), newest)
+
+
+def committed_steps(job: Job) -> int:
+    """Summed over a generation job's batches; 0 for a job that does not exist yet."""
+    if job.bound is not None:
+        return standing(job).step
+    if job.identity() is None:
+        return 0
+    try:
+        return standing(job).step
+    finally:
+        job.bound = None  # looking must not tie the caller to a job that may yet be redefined
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    url: str
+    name: str
+    kind: str
+    state: str
+    step: int
+    total_steps: int | None
+    attempts: list[AttemptRecord]
+    outputs: list[str]
+    metrics: dict[str, float]
+    manifest: str | None
+
+    @property
+    def preemptions(self) -> int:
+        return sum(attempt.ended in ("killed", "stopped") for attempt in self.attempts)
+
+    def steps_lost(self, attempt: AttemptRecord) -> int:
+        """Steps computed but not committed, as of the attempt's last heartbeat. Unknown, so 0, among several lanes."""
+        if attempt.running or attempt.lane[1] > 1 or attempt.ended in ("finished", "paused", "stopped"):
+            return 0
+        kept = next((later.resumed_from for later in self.attempts if later.number > attempt.number), self.step)
+        return min(attempt.steps_computed, max(0, attempt.resumed_from + attempt.steps_computed - kept))
+
+    def to_json(self) -> dict[str, Any]:
+        attempts = [
+            {
+                "number": attempt.number,
+                "resumed_from": attempt.resumed_from,
+                "ended": attempt.ended,
+                "error": attempt.error,
+                "started": datetime.fromtimestamp(attempt.started, UTC).isoformat(timespec="seconds"),
+                "seconds": round(attempt.heard - attempt.started, 3),
+                "host": attempt.process["host"],
+                "pid": attempt.process["pid"],
+                "steps_computed": attempt.steps_computed,
+                "steps_lost": self.steps_lost(attempt),
+                "saving_seconds": round(attempt.saving_seconds, 3),
+                "details": attempt.details,
+            }
+            for attempt in self.attempts
+        ]
+        return {
+            **vars(self),
+            "attempts": attempts,
+            "preemptions": self.preemptions,
+            "steps_lost": sum(map(self.steps_lost, self.attempts)),
+            "saving_seconds": round(sum(attempt.saving_seconds for attempt in self.attempts), 3),
+        }
+
+
+def job_status(job: Job, with_outputs: bool = True) -> JobStatus:
+    identity = job.require()
+    # Read before the checkpoints, so that an attempt which ends meanwhile is not taken to have stopped short.
+    attempts = read_attempts(job)
+    goal, (step, batches_done, newest) = job.records.get(GOAL) or {}, standing(job)
+    if goal.get("batches") is not None:
+        finished = batches_done >= goal["batches"]
+    else:
+        finished = newest is not None and newest[0].name == MAIN and newest[1].final
+    # A pipeline may take more or fewer steps than it was asked for.
+    total = step if finished and goal.get("batches") is not None else goal.get("total_steps")
+    return JobStatus(
+        url=job.url,
+        name=job.name,
+        kind=identity.kind,
+        state=_state(attempts, finished),
+        step=step,
+        total_steps=total,
+        attempts=attempts,
+        outputs=_outputs(job) if with_outputs else [],
+        metrics=_metrics(*newest) if newest else {},
+        manifest=newest[0].manifest_path(newest[1]) if newest else None,
+    )
+
+
+def publish_latest(job: Job) -> None:
+    status = job_status(job, with_outputs=False)
+    latest = {
+        "status": status.state,
+        "completed_step": status.step,
+        "resume_step_index": status.step,
+        "total_steps": status.total_steps,
+        "manifest": status.manifest,
+    }
+    job.files.publish("latest.json", json.dumps(latest, indent=2).encode() + b"\n")
+
+
+def _state(attempts: list[AttemptRecord], finished: bool) -> str:
+    current = [
+        attempt
+        for index, attempt in enumerate(attempts)
+        if not any(attempt.shares_work_with(later) for later in attempts[index + 1 :])
+    ]
+    if any(attempt.running for attempt in current):
+        return "running"
+    endings = {attempt.ended for attempt in current}
+    if finished:
+        return "finished"
+    return "failed" if "failed" in endings else "interrupted" if endings & {None, "killed"} else "paused"
+
+
+def _outputs(job: Job) -> list[str]:
+    names = sorted(job.files.walk("outputs"))
+    return [f"outputs/{name}" for name in names if not is_temporary(name) and not name.startswith(_VIEWS_OF_THE_WHOLE)]
+
+
+def _metrics(stream: Stream, entry: Entry) -> dict[str, float]:
+    try:
+        return stream.manifest(entry).metrics
+    except CorruptCheckpoint:
+        return {}  # collected meanwhile, or damaged, which `verify` and a resume report

@@ -1,0 +1,132 @@
+"""One stream of checkpoints: its folders, and reading what they hold with every hash checked."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable
+from typing import TypeVar
+
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
+from stepsafe.storage.files import Bytes
+from stepsafe.storage.history import START, Entry, Listing
+from stepsafe.storage.job import Identity, Job
+from stepsafe.storage.manifest import Contents, DataFile, Manifest
+from stepsafe.storage.sealed import digest, read_sealed
+
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+MAIN = "main"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
+_MOST_RESTARTS = 100
+_MOST_LISTED = 10
+
+
+class Stream:
+    def __init__(self, job: Job, identity: Identity, name: str = MAIN) -> None:
+        if not _NAME.fullmatch(name):
+            raise BadInput(f"{name!r} cannot name a stream. Use letters, digits, '-' and '_'.")
+        self.job = job
+        self.identity = identity
+        self.files = job.files
+        self.name = name
+        self.label = job.url if name == MAIN else f"{job.url} ({name})"
+        folder = f"{identity.folder}/streams/{name}"
+        self.claims = f"{folder}/attempts"
+        self.manifests = f"{folder}/manifests"
+        self.data = f"{folder}/data"
+        self.metrics = f"{folder}/metrics"
+        self.pins = f"{folder}/pins"
+        self.damaged: dict[Entry, str] = {}
+
+    def listing(self) -> Listing:
+        return Listing.parse(self.files.list(self.manifests))
+
+    def manifest_path(self, entry: Entry) -> str:
+        return f"{self.manifests}/{entry.name}"
+
+    def manifest(self, entry: Entry) -> Manifest:
+        path = self.manifest_path(entry)
+        where = self.files.locate(path)
+        try:
+            manifest = Manifest.from_json(read_sealed(self.files, path), where)
+        except FileNotFoundError:
+            raise CorruptCheckpoint(f"{where} is missing") from None
+        if (manifest.position, manifest.step) != (entry.position.name, entry.step):
+            raise CorruptCheckpoint(f"{where} holds another checkpoint's manifest")
+        return manifest
+
+    def data_file(self, name: str, expected: DataFile, buffer: memoryview | None = None) -> Bytes:
+        path, limit = f"{self.data}/{name}", expected.size + 1
+        try:
+            data = self.files.read(path, limit) if buffer is None else self.files.read_into(path, buffer, limit)
+        except FileNotFoundError:
+            raise CorruptCheckpoint(f"{self.files.locate(path)} is missing") from None
+        if len(data) != expected.size:
+            raise CorruptCheckpoint(f"{self.files.locate(path)} does not have its {expected.size} bytes")
+        if digest(data) != expected.xxh3:
+            raise CorruptCheckpoint(f"{self.files.locate(path)} does not match its hash")
+        return data
+
+    def verify(self, entry: Entry) -> Manifest:
+        manifest = self.manifest(entry)
+        for name, expected in manifest.contents.files.items():
+            self.data_file(name, expected)
+        return manifest
+
+    def publish_views(self, contents: Contents) -> None:
+        """Make a checkpoint's views again from the bytes that it holds."""
+        pieces = {path: contents.tensors[each.tensor].pieces for path, each in contents.attachments.items()}
+        names = {piece.file for each in pieces.values() for piece in each}
+        data = {name: self.data_file(name, contents.files[name]) for name in names}
+        for path, each in pieces.items():
+            self.files.publish(path, b"".join(data[p.file][p.offset : p.offset + p.size] for p in each))
+
+    def newest(self, read: Callable[[Entry], T], step: int | None = None) -> T | None:
+        """Read the newest checkpoint that verifies, or the given step, which never falls back."""
+        listing, failed = self.listing(), set[Entry]()
+        for _ in range(_MOST_RESTARTS + len(listing.entries)):
+            history = listing.history()
+            if step is not None:
+                entry = self.find(history, step)
+            elif untried := [entry for entry in history if entry not in failed]:
+                entry = untried[-1]
+            else:
+                self._refuse_unless_new(listing)
+                return None
+            try:
+                result = read(entry)
+            except CorruptCheckpoint as error:
+                listing = self.listing()
+                # Manifests are collected before their files, so one that is still listed is really damaged.
+                if entry in listing.entries:
+                    failed.add(entry)
+                    self._found_damage(entry, error, fall_back=step is None)
+            else:
+                self.damaged.pop(entry, None)
+                return result
+        raise StoreUnavailable(f"The checkpoints of {self.label} are replaced faster than they can be read. Pin one.")
+
+    def find(self, history: list[Entry], step: int) -> Entry:
+        for entry in reversed(history):
+            if entry.step == step:
+                return entry
+        steps = sorted({entry.step for entry in history})
+        kept = ", ".join(["..."] * (len(steps) > _MOST_LISTED) + [str(each) for each in steps[-_MOST_LISTED:]])
+        raise BadInput(f"{self.label} has no checkpoint at step {step}. Steps kept: {kept or 'none'}.")
+
+    def _found_damage(self, entry: Entry, error: CorruptCheckpoint, fall_back: bool) -> None:
+        self.damaged[entry] = str(error)
+        if not fall_back:
+            raise CorruptCheckpoint(f"Step {entry.step} of {self.label} is damaged: {error}. Choose another step.")
+        logger.warning(f"Skipping step {entry.step} of {self.label}, which is damaged: {error}.")
+
+    def _refuse_unless_new(self, listing: Listing) -> None:
+        if not listing.entries and all(parent == START for parent in listing.parents.values()):
+            return
+        newest = self.damaged[listing.entries[-1]] if listing.entries else "its manifests are gone"
+        raise CorruptCheckpoint(
+            f"No checkpoint of {self.label} verifies; of the newest, {newest}. Restore the files from a copy, "
+            "or remove the job with `stepsafe rm` to start again."
+        )

@@ -42,7 +42,7 @@ class _Forwarder(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if os.getpid() == self._pid:
             self._channel.send(type="log", name=record.name, level=record.levelno, text=self.format(record))
-        else:  # a forked loader worker, whose writes to the socket could land inside ours
+        else:  # a forked loader worker, which has no socket
             print(self.format(record))
 
 
@@ -125,6 +125,8 @@ def main(address: str) -> None:
     connection = socket.socket(socket.AF_UNIX)
     if connection.connect_ex(address):
         return  # the supervisor died first
+    # A forked loader worker that kept the socket open would hide this process's death.
+    os.register_at_fork(after_in_child=lambda: connection.fileno() >= 0 and os.close(connection.detach()))
     channel = Channel(connection)
     channel.send(type="hello", rank=int(os.environ.get("LOCAL_RANK", "0")))
     ours = logging.getLogger("stepsafe")

@@ -104,6 +104,8 @@ class ChildProcess:
                 rank = message["rank"] if self._processes > 1 else 0
             else:
                 self.events.put({**message, "rank": rank})
+        if self._processes > 1:
+            self.events.put({"type": "gone", "rank": rank})
 
     def _read_output(self) -> None:
         assert self._process.stdout is not None

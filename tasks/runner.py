@@ -7,9 +7,9 @@ import logging
 import threading
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Generic, Self, TypeVar
 
@@ -25,6 +25,21 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 _LONGEST_DELAY_SECONDS = 30
+
+_early_child: contextvars.ContextVar[Supervisor | None] = contextvars.ContextVar("early_child", default=None)
+
+
+@contextmanager
+def early_child(preload: Sequence[str]) -> Iterator[None]:
+    """Start a child before there is a runner, so that its imports overlap the Prefect server's start."""
+    with Supervisor() as supervisor:
+        supervisor.start(preload)
+        token = _early_child.set(supervisor)
+        try:
+            yield
+        finally:
+            _early_child.reset(token)
+            supervisor.interrupt()  # if no runner took it, there is no need to let it finish importing
 
 
 @dataclass(frozen=True)
@@ -71,7 +86,9 @@ class Runner(ABC):
             return self._supervisors[key]
 
     def _new_supervisor(self, environment: Mapping[str, str], processes: int, launcher: Sequence[str]) -> Supervisor:
-        return Supervisor({**self.environment, **environment}, processes, launcher)
+        environment = {**self.environment, **environment}
+        early = None if environment or launcher else _early_child.get()
+        return early or Supervisor(environment, processes, launcher)
 
     @abstractmethod
     def run(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:

@@ -78,6 +78,11 @@ class Supervisor:
             raise
         if event["type"] == "exit":
             raise stopped_by_signal() if self._interrupted else self._death(event["status"])
+        if event["type"] == "gone":
+            # Not left to the launcher: after its SIGTERM the other ranks would report a pause, and nothing would retry.
+            child.kill()
+            self._stop()
+            raise stopped_by_signal() if self._interrupted else AttemptFailed(f"rank {event['rank']} died")
         error = StepsafeError.from_json(event["error"])
         if event["type"] == "failure" or self._processes > 1:
             self.close(error)

@@ -1,0 +1,225 @@
+"""`stepsafe deploy`: a job becomes the deployment KIND/NAME, with all that brings its runs back."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from prefect import Flow
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions, WorkPool
+from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
+from prefect.exceptions import ObjectNotFound
+from prefect.utilities.callables import parameter_schema
+from pydantic import ValidationError
+
+from stepsafe.deployments import pools, recovery, rescue
+from stepsafe.flows import supplies
+from stepsafe.flows.blocks import read_block
+from stepsafe.flows.kinds import kind_of
+from stepsafe.flows.shipped_code import ship
+from stepsafe.storage.errors import BadInput
+from stepsafe.tasks.specs.base import JobSpec
+from stepsafe.tasks.specs.values import time_zone
+
+logger = logging.getLogger(__name__)
+
+Schedule = CronSchedule | IntervalSchedule
+
+# A process starts in seconds. A container may wait long for a node and an image, and a second one would not help.
+_PENDING_SECONDS = {"process": 300}
+_PENDING_SECONDS_ELSEWHERE = 3600
+
+
+@dataclass(frozen=True)
+class Options:
+    pool: str = pools.DEFAULT_POOL
+    cron: str | None = None
+    timezone: str | None = None
+    notify: str | None = None
+    credentials: str | None = None
+    secrets: Mapping[str, str] = field(default_factory=dict)
+    job_variables: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Deployed:
+    id: UUID
+    name: str
+    changed: bool
+
+
+def deploy_job(client: SyncPrefectClient, spec: JobSpec, options: Options) -> Deployed:
+    """Everything is checked before anything is created, and what is already right is left alone."""
+    windows, schedule = recovery.Windows.from_environment(), _schedule(options)
+    notified = _notification_block(client, options.notify) if options.notify else None
+    given = supplies.Supplies(secrets=dict(options.secrets), credentials=options.credentials)
+    given.child_environment(client)
+    given.unlock_store(client)
+    pool = pools.find_pool(client, options.pool)
+    pools.check_variables(pool, options.job_variables)
+    parameters = {"job": _job_parameter(spec, options.timezone)}
+    _warn(client, pool, spec, parameters["job"])
+    given.code = {name: ship(file, spec.store) for name, (file, _) in supplies.code_files(spec).items()}
+
+    flow = kind_of(spec).flow()
+    name = f"{flow.name}/{spec.name}"
+    variables = _with_environment(
+        options.job_variables,
+        {
+            "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(recovery.HEARTBEAT_SECONDS),
+            supplies.VARIABLE: given.model_dump_json(exclude_defaults=True),
+        },
+    )
+    changes = [recovery.install(client, automation) for automation in recovery.recovery_automations(windows)]
+    changes.append(_apply_rescue(client, pool, options, windows).changed)
+    shared: dict[str, Any] = {"pool": pool, "parameters": parameters, "tags": [recovery.TAG]}
+    if parameters["job"].get("resources", {}).get("workers", 1) > 1:
+        workers = _apply(client, flow, f"{spec.name}.workers", variables=variables, schedule=None, **shared)
+        changes.append(workers.changed)
+        variables = _without_gpu(pool, _with_environment(variables, {"STEPSAFE_WORKER_DEPLOYMENT": workers.name}))
+    main = _apply(client, flow, spec.name, variables=variables, schedule=schedule, **shared)
+    changes += [main.changed, recovery.set_notification(client, name, main.id, notified)]
+    return Deployed(main.id, name, any(changes))
+
+
+def _schedule(options: Options) -> CronSchedule | None:
+    try:
+        if options.timezone is not None:
+            time_zone(options.timezone)
+        return None if options.cron is None else CronSchedule(cron=options.cron, timezone=options.timezone or "UTC")
+    except ValidationError:
+        raise BadInput(f'--cron: "{options.cron}" is not a cron line. Each night at ten is "0 22 * * *".') from None
+    except ValueError as error:
+        raise BadInput(f"--timezone: {error}.") from None
+
+
+def _notification_block(client: SyncPrefectClient, reference: str) -> UUID:
+    if "/" not in reference:
+        named = [block for block in client.read_block_documents(include_secrets=False) if block.name == reference]
+        slugs = [block.block_type.slug for block in named if block.block_type and _notifies(block.block_schema)]
+        reference = f"{slugs[0]}/{reference}" if len(slugs) == 1 else reference
+    block = read_block(client, reference, "--notify")
+    if not _notifies(block.block_schema):
+        raise BadInput(f'--notify: "{reference}" is not a notification block, such as a Slack or custom webhook.')
+    return block.id
+
+
+def _notifies(schema: Any) -> bool:
+    return schema is not None and "notify" in schema.capabilities
+
+
+def _job_parameter(spec: JobSpec, timezone: str | None) -> dict[str, Any]:
+    """The job as it must read on a machine with another working folder, environment and clock."""
+    job = spec.model_dump(mode="json", by_alias=True, exclude_unset=True) | {"store": spec.store}
+    if timezone and spec.budget.stop_at and " " not in spec.budget.stop_at:
+        job["budget"]["stop_at"] += f" {timezone}"
+    return job
+
+
+def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, job: dict[str, Any]) -> None:
+    if not pools.is_remote(client, pool):
+        return
+    if "://" not in spec.store or spec.store.startswith("file://"):
+        logger.warning(
+            'The store %s is a folder on this machine, but jobs of the pool "%s" may run elsewhere. Unless every '
+            "worker mounts it, a job that moves starts from zero. Use --store s3://...",
+            spec.store,
+            pool.name,
+        )
+    inputs = {key: value for key, value in job.items() if key != "store" and key not in supplies.code_files(spec)}
+    for path in sorted(set(_local_paths(inputs))):
+        logger.warning("%s is on this machine. Workers need it at the same path, or name a URL in its place.", path)
+
+
+def _local_paths(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _local_paths(item)
+    elif isinstance(value, str) and os.path.isabs(value) and os.path.exists(value):
+        yield value
+
+
+def _with_environment(variables: Mapping[str, Any], environment: Mapping[str, str]) -> dict[str, Any]:
+    return {**variables, "env": {**variables.get("env", {}), **environment}}
+
+
+def _without_gpu(pool: WorkPool, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """`gpus` is the variable of our Kubernetes template."""
+    return {**variables, **({"gpus": 0} if "gpus" in pools.variables_of(pool) else {})}
+
+
+def _apply_rescue(client: SyncPrefectClient, pool: WorkPool, options: Options, windows: recovery.Windows) -> Deployed:
+    """One for each pool. It needs an image with stepsafe, and takes that of the first job that names one."""
+    found = _read(client, f"{rescue.rescue.name}/{pool.name}")
+    kept = (found.job_variables or {}) if found else {}
+    offered = {name: value for name, value in options.job_variables.items() if name.startswith(("image", "namespace"))}
+    parameters = {
+        "pool": pool.name,
+        "overdue_seconds": 2 * max(windows.silence, windows.restart),
+        "pending_seconds": _PENDING_SECONDS.get(pool.type, _PENDING_SECONDS_ELSEWHERE),
+    }
+    schedule = IntervalSchedule(interval=rescue.EVERY, timezone="UTC")
+    variables = _without_gpu(pool, {**offered, **kept})
+    return _apply(
+        client,
+        rescue.rescue,
+        pool.name,
+        pool=pool,
+        parameters=parameters,
+        variables=variables,
+        schedule=schedule,
+        tags=[],
+    )
+
+
+def _read(client: SyncPrefectClient, name: str) -> Any:
+    try:
+        return client.read_deployment_by_name(name)
+    except ObjectNotFound:
+        return None
+
+
+def _apply(
+    client: SyncPrefectClient,
+    flow: Flow[..., Any],
+    name: str,
+    *,
+    pool: WorkPool,
+    parameters: dict[str, Any],
+    variables: dict[str, Any],
+    schedule: Schedule | None,
+    tags: list[str],
+) -> Deployed:
+    wanted: dict[str, Any] = {
+        "entrypoint": f"{flow.fn.__module__}.{flow.fn.__name__}",
+        "description": flow.description,
+        "work_pool_name": pool.name,
+        "parameters": parameters,
+        "parameter_openapi_schema": parameter_schema(flow.fn).model_dump_for_openapi(),
+        "job_variables": variables,
+        "tags": tags,
+    }
+    full_name = f"{flow.name}/{name}"
+    found = _read(client, full_name)
+    if found and all(getattr(found, key) == value for key, value in wanted.items()) and _is_scheduled(found, schedule):
+        return Deployed(found.id, full_name, changed=False)
+    if schedule is not None:
+        wanted["schedules"] = [DeploymentScheduleCreate(schedule=schedule)]
+        wanted["concurrency_limit"] = 1
+        wanted["concurrency_options"] = ConcurrencyOptions(collision_strategy=ConcurrencyLimitStrategy.CANCEL_NEW)
+    deployment_id = client.create_deployment(client.create_flow_from_name(flow.name), name, **wanted)
+    return Deployed(deployment_id, full_name, changed=True)
+
+
+def _is_scheduled(deployment: Any, schedule: Schedule | None) -> bool:
+    limit = deployment.global_concurrency_limit
+    if schedule is None:
+        return not deployment.schedules and limit is None
+    found = [entry.schedule.model_dump(exclude={"anchor_date"}) for entry in deployment.schedules]
+    return found == [schedule.model_dump(exclude={"anchor_date"})] and limit is not None and limit.limit == 1

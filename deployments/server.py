@@ -1,0 +1,99 @@
+"""A Prefect server on a thread of this process, so that no kill can leave it behind."""
+
+from __future__ import annotations
+
+import contextvars
+import os
+import shutil
+import socket
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from filelock import FileLock
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogWorker
+from prefect.server.api.server import create_app
+from prefect.server.database.alembic_commands import alembic_upgrade
+from prefect.server.database.configurations import AioSqliteConfiguration
+from prefect.server.database.dependencies import temporary_database_config
+from prefect.settings import get_current_settings, temporary_settings
+
+from stepsafe.storage.errors import BadInput, StepsafeError
+
+HOST = "127.0.0.1"
+
+_SQLITE = "sqlite+aiosqlite:///"
+_STOP_SECONDS = 15
+_ALWAYS = {
+    "PREFECT_SERVER_ANALYTICS_ENABLED": False,
+    # Leases in memory are lost in a restart, and healthy runs then crash.
+    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+}
+# It only records one run. Automations in its database belong to the server that `stepsafe up` starts.
+_EMBEDDED = {"PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": False, "PREFECT_API_BLOCKS_REGISTER_ON_START": False}
+
+
+@contextmanager
+def local_server(*, embedded: bool, port: int = 0, settings: Mapping[str, Any] | None = None) -> Iterator[str]:
+    """Serve on loopback, point this process's Prefect clients at it, and yield its address.
+
+    An embedded server has no UI and no scheduler.
+    """
+    try:
+        listener = socket.create_server((HOST, port))
+    except (OSError, OverflowError) as error:
+        raise BadInput(f"Port {port} cannot be used ({error}). Choose another with --port.") from None
+    address = f"http://{HOST}:{listener.getsockname()[1]}"
+    client_settings = {"PREFECT_API_URL": f"{address}/api", "PREFECT_UI_URL": address}
+    own = {**_ALWAYS, **(_EMBEDDED if embedded else {"PREFECT_UI_API_URL": f"{address}/api"}), **(settings or {})}
+    with listener, temporary_settings(client_settings):
+        with temporary_settings(own):
+            _create_database()
+            app = create_app(ephemeral=embedded, final=True)
+            server = uvicorn.Server(uvicorn.Config(app, lifespan="on", log_config=None, timeout_graceful_shutdown=2))
+            thread = threading.Thread(target=contextvars.copy_context().run, args=(server.run, [listener]), daemon=True)
+        thread.start()
+        try:
+            while not server.started:
+                thread.join(0.02)
+                if not thread.is_alive():
+                    raise StepsafeError(
+                        "The Prefect server did not start. Check its database (`prefect config view --show-defaults`), "
+                        "or use `stepsafe run --direct`, which needs none."
+                    )
+            yield address
+        finally:
+            if server.started:
+                EventsWorker.drain_all(timeout=_STOP_SECONDS)
+                APILogWorker.drain_all(timeout=_STOP_SECONDS)
+            server.should_exit = True
+            thread.join(_STOP_SECONDS)
+
+
+def _create_database() -> None:
+    """Migrate a new SQLite database aside, then move it in. One killed in mid-migration would never open again."""
+    secret = get_current_settings().server.database.connection_url
+    url = secret.get_secret_value() if secret else ""
+    database = Path(url.removeprefix(_SQLITE))
+    if not url.startswith(_SQLITE) or "memory" in database.name or "?" in url or database.exists():
+        return
+    scratch = database.with_name(f".{database.name}.new")
+    database.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{scratch}.lock"):
+        if database.exists():
+            return
+        shutil.rmtree(scratch, ignore_errors=True)
+        scratch.mkdir()
+        with temporary_database_config(AioSqliteConfiguration(connection_url=f"{_SQLITE}{scratch}/migrated")):
+            alembic_upgrade()
+        with closing(sqlite3.connect(scratch / "migrated")) as connection:
+            connection.execute("VACUUM INTO ?", [str(scratch / "whole")])  # one file, with no write-ahead log beside it
+        with open(scratch / "whole", "rb") as file:
+            os.fsync(file.fileno())
+        os.rename(scratch / "whole", database)
+        shutil.rmtree(scratch)

@@ -1,0 +1,78 @@
+"""`stepsafe up`: a server, a work pool and a worker, all in this process."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+
+import asyncpg
+import psutil
+from prefect import get_client
+from prefect.workers.process import ProcessWorker
+
+from stepsafe.deployments.api import stack_address_file
+from stepsafe.deployments.pools import DEFAULT_POOL, ensure_process_pool
+from stepsafe.deployments.server import local_server
+from stepsafe.storage.errors import BadInput, StepsafeError
+from stepsafe.tasks.channel import GRACE_SECONDS
+
+_POSTGRES = re.compile(r"postgres(ql)?(\+asyncpg)?://")
+
+
+def serve(port: int, database: str | None, on_ready: Callable[[str], None]) -> None:
+    """Run until SIGINT or SIGTERM. Jobs then save, and go on by themselves when the stack is up again."""
+    settings = {"PREFECT_API_DATABASE_CONNECTION_URL": _checked_postgres(database)} if database else {}
+    with local_server(embedded=False, port=port, settings=settings) as address:
+        with get_client(sync_client=True) as client:
+            ensure_process_pool(client, DEFAULT_POOL)
+        stack_address_file().write_text(address)
+        try:
+            asyncio.run(_work(lambda: on_ready(address)))
+        finally:
+            stack_address_file().unlink(missing_ok=True)
+
+
+def _checked_postgres(url: str) -> str:
+    """The URL as SQLAlchemy wants it. No message repeats it, since it may hold a password."""
+    if not _POSTGRES.match(url):
+        raise BadInput("--database takes a Postgres URL, such as postgresql://user@localhost/prefect.")
+
+    async def connect() -> None:
+        await (await asyncpg.connect(_POSTGRES.sub("postgresql://", url, count=1), timeout=20)).close()
+
+    try:
+        asyncio.run(connect())
+    except ValueError:
+        raise BadInput("--database: this URL is malformed. Percent-encode special characters in it.") from None
+    except (OSError, asyncpg.PostgresError) as error:
+        raise StepsafeError(f"--database: Postgres cannot be reached ({error or 'timed out'}).") from None
+    return _POSTGRES.sub("postgresql+asyncpg://", url, count=1).replace("sslmode=", "ssl=")
+
+
+async def _work(on_ready: Callable[[], None]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    working = asyncio.create_task(ProcessWorker(work_pool_name=DEFAULT_POOL).start(printer=lambda *_: None))
+    working.add_done_callback(lambda _: stop.set())
+    on_ready()
+    await stop.wait()
+    await _stop_flows()
+    working.cancel()
+    with suppress(asyncio.CancelledError):
+        await working
+
+
+async def _stop_flows() -> None:
+    """A worker that stops kills its flows. Told first, they save and report Crashed while the server can hear it."""
+    flows = psutil.Process().children()
+    for flow in flows:
+        with suppress(psutil.Error):
+            flow.terminate()
+    with suppress(TimeoutError):
+        async with asyncio.timeout(GRACE_SECONDS + 5):
+            while any(flow.is_running() for flow in flows):
+                await asyncio.sleep(0.1)

@@ -1,0 +1,150 @@
+"""`up` and `deploy`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from stepsafe.cli.output import JsonFlag, show, show_json, tell
+from stepsafe.cli.run import Overrides, Store, stopping_on_sigterm
+from stepsafe.storage.errors import BadInput
+
+if TYPE_CHECKING:
+    from prefect.client.orchestration import SyncPrefectClient
+
+logger = logging.getLogger(__name__)
+
+Repeated = Annotated[Sequence[str], Parameter(consume_multiple=False, json_list=False)]
+
+
+def up(*, port: int = 4200, database: str | None = None) -> None:
+    """Start a Prefect server, the work pool "stepsafe" and a worker on this machine, until Ctrl-C.
+
+    Example: `stepsafe up --database postgresql://me@localhost/prefect`
+
+    Parameters
+    ----------
+    port
+        The port of the UI and the API, on loopback.
+    database
+        A Postgres URL. Default: SQLite in Prefect's home folder.
+    """
+    from stepsafe.deployments.stack import serve
+
+    def announce(address: str) -> None:
+        show(f"The Prefect UI is at {address}")
+        show("In another terminal: stepsafe deploy FILE --run")
+        show(f"For Prefect's own commands: export PREFECT_API_URL={address}/api")
+
+    with stopping_on_sigterm():
+        serve(port, database, announce)
+    tell("Stopped. Jobs that were running go on at the next `stepsafe up`.")
+
+
+def deploy(
+    file: Path,
+    /,
+    *,
+    pool: str = "stepsafe",
+    cron: str | None = None,
+    timezone: str | None = None,
+    run: bool = False,
+    store: Store = None,
+    overrides: Overrides = (),
+    notify: str | None = None,
+    credentials: str | None = None,
+    secret: Repeated = (),
+    image: str | None = None,
+    job_variable: Repeated = (),
+    as_json: JsonFlag = False,
+) -> None:
+    """Create or update the Prefect deployment KIND/NAME, whose runs come back by themselves.
+
+    Example: `stepsafe deploy train.yaml --cron "0 22 * * *" --timezone Europe/Paris`
+
+    Parameters
+    ----------
+    file
+        The job file.
+    pool
+        The work pool.
+    cron
+        Run on this schedule, one run at a time.
+    timezone
+        The zone of the schedule (default: UTC), and of a `budget.stop_at` that names none.
+    run
+        Also start a run now.
+    notify
+        A notification block, told when a run has failed for good.
+    credentials
+        A block with the store's credentials. Default: the worker's environment.
+    secret
+        VARIABLE=BLOCK: give a Secret block's value to the process that does the work.
+    image
+        The container image, on a Docker or Kubernetes pool.
+    job_variable
+        NAME=VALUE: set a variable of the pool's template. `env.NAME=VALUE` sets an environment variable.
+    """
+    from stepsafe.tasks.specs.job_file import load_job
+
+    spec = load_job(file, store, overrides)
+    secrets = _pairs(secret, "--secret", "HF_TOKEN=my-block")
+    variables = _job_variables(job_variable) | ({"image": image} if image else {})
+
+    from stepsafe.deployments.api import connected
+    from stepsafe.deployments.deploy import Options, deploy_job
+
+    with connected() as client:
+        options = Options(pool, cron, timezone, notify, credentials, secrets, variables)
+        deployed = deploy_job(client, spec, options)
+        run_id = client.create_flow_run_from_deployment(deployed.id).id if run else None
+        _warn_of_no_worker(client, pool)
+        page = _page(client, f"runs/flow-run/{run_id}" if run else f"deployments/deployment/{deployed.id}")
+    if as_json:
+        summary = {"deployment": deployed.name, "id": str(deployed.id), "changed": deployed.changed, "job": spec.url}
+        show_json({**summary, "flow_run_id": run_id and str(run_id), "page": page})
+        return
+    show(f"Deployed {deployed.name} to the pool {pool}." if deployed.changed else f"{deployed.name} is up to date.")
+    show(f"Started a run: {page}" if run else page)
+
+
+def _pairs(arguments: Sequence[str], option: str, example: str) -> dict[str, str]:
+    matches = [re.fullmatch(r"([A-Za-z_][\w.]*)=(.+)", argument, re.DOTALL) for argument in arguments]
+    if not all(matches):
+        raise BadInput(f"{option} takes NAME=VALUE, such as {option} {example}.")
+    return {match[1]: match[2] for match in matches if match}
+
+
+def _job_variables(arguments: Sequence[str]) -> dict[str, Any]:
+    """Values are JSON where they can be, as with `prefect deploy`. The environment holds only text."""
+    variables: dict[str, Any] = {}
+    environment = {}
+    for name, text in _pairs(arguments, "--job-variable", "gpus=2").items():
+        if name.startswith("env."):
+            environment[name.removeprefix("env.")] = text
+            continue
+        try:
+            variables[name] = json.loads(text)
+        except ValueError:
+            variables[name] = text
+    if not isinstance(variables.setdefault("env", {}), dict):
+        raise BadInput("Set an environment variable as --job-variable env.NAME=VALUE.")
+    variables["env"].update(environment)
+    return variables
+
+
+def _warn_of_no_worker(client: SyncPrefectClient, pool: str) -> None:
+    if not any(worker.status.value == "ONLINE" for worker in client.read_workers_for_work_pool(pool)):
+        logger.warning('No worker of the pool "%s" is online. Runs wait for `prefect worker start`.', pool)
+
+
+def _page(client: SyncPrefectClient, path: str) -> str:
+    from prefect.settings import get_current_settings
+
+    return f"{get_current_settings().ui_url or str(client.api_url).removesuffix('/api/')}/{path}"

@@ -1,0 +1,153 @@
+"""`run` and `plan`."""
+
+from __future__ import annotations
+
+import os
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from cyclopts import Parameter
+
+from stepsafe.cli.output import JsonFlag, show, show_json, show_table, tell
+from stepsafe.storage.errors import Paused
+
+if TYPE_CHECKING:
+    from stepsafe.tasks.runner import Outcome
+    from stepsafe.tasks.specs.base import JobSpec
+
+Store = Annotated[str | None, Parameter(help="The folder or URL that holds jobs, in place of the file's `store`.")]
+Overrides = Annotated[
+    Sequence[str],
+    Parameter(name="--set", consume_multiple=False, json_list=False, help="KEY=VALUE: change one key of the file."),
+]
+
+_PLAN_ROWS = 20
+
+
+def run(
+    file: Path, /, *, store: Store = None, overrides: Overrides = (), direct: bool = False, as_json: JsonFlag = False
+) -> None:
+    """Run a job here, or go on with it from its last checkpoint. Ctrl-C saves and stops.
+
+    Example: `stepsafe run examples/generate-cifar.yaml --set count=16`
+
+    Parameters
+    ----------
+    file
+        The job file: YAML, TOML or JSON.
+    direct
+        Run the same tasks without Prefect, which starts sooner.
+    """
+    from stepsafe.cli.progress_bar import progress_bar
+    from stepsafe.tasks.specs.job_file import load_job
+
+    spec = load_job(file, store, overrides)
+    try:
+        with stopping_on_sigterm(), progress_bar(spec.name):
+            outcome = _run_directly(spec) if direct else _run_on_prefect(spec)
+    except (KeyboardInterrupt, Paused) as stop:
+        pause = stop if isinstance(stop, Paused) else _interrupted(spec)
+        if as_json:
+            show_json(_status(spec))
+        raise pause from None
+    if as_json:
+        tell(outcome.message)
+        show_json({**_status(spec), "outputs_url": outcome.outputs_url})
+    else:
+        show(outcome.message)
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """SIGTERM, which is how a machine announces its end, acts as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+def _status(spec: JobSpec) -> dict[str, Any]:
+    from stepsafe.storage.job import Job
+    from stepsafe.storage.status import job_status
+
+    job = Job(spec.url)
+    return job_status(job).to_json() if job.identity() else {"url": spec.url, "state": None, "step": 0}
+
+
+def _interrupted(spec: JobSpec) -> Paused:
+    step = _status(spec)["step"]
+    return Paused(f"Stopped with {step} steps saved. Run the same command to go on.", step, "signal")
+
+
+def _run_directly(spec: JobSpec) -> Outcome:
+    from stepsafe.flows.kinds import kind_of
+    from stepsafe.tasks.runner import DirectRunner
+
+    with DirectRunner() as runner:
+        return kind_of(spec).run(spec, runner)
+
+
+def _run_on_prefect(spec: JobSpec) -> Outcome:
+    from stepsafe.flows.kinds import kind_of
+    from stepsafe.tasks.runner import early_child
+
+    kind = kind_of(spec)
+    kind.plan(spec)  # bad input need not wait for a server
+    # Prefect's account of the run goes to its UI. Here it would repeat each line, and tear the progress bar.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    with ExitStack() as stack:
+        if _status(spec)["state"] != "finished":
+            stack.enter_context(early_child(kind.preload))
+        from stepsafe.deployments.api import configured_api, connected
+        from stepsafe.flows.report import outcome_of
+
+        if configured_api():
+            stack.enter_context(connected())
+        else:
+            from stepsafe.deployments.server import local_server
+
+            stack.enter_context(local_server(embedded=True))
+        return outcome_of(kind.flow()(spec, return_state=True))
+
+
+def plan(file: Path, /, *, store: Store = None, overrides: Overrides = (), as_json: JsonFlag = False) -> None:
+    """Check a job file and print what would run, without loading a model or writing anything.
+
+    Example: `stepsafe plan examples/generate-cifar.yaml --json`
+
+    Parameters
+    ----------
+    file
+        The job file: YAML, TOML or JSON.
+    """
+    from stepsafe.flows.kinds import kind_of
+    from stepsafe.tasks.specs.job_file import load_job
+
+    spec = load_job(file, store, overrides)
+    planned = kind_of(spec).plan(spec)
+    if as_json:
+        show_json(planned)
+        return
+    tables = {key: value for key, value in planned.items() if _is_table(value)}
+    for key, value in planned.items():
+        if key not in tables and value not in (None, {}, []):
+            show(f"{key}: {_in_one_line(value)}")
+    for key, rows in tables.items():
+        shown = rows[:_PLAN_ROWS]
+        columns = list(dict.fromkeys(name for row in shown for name, cell in row.items() if cell not in (None, {})))
+        show(f"\n{key}: {len(rows)}" + (f" (the first {_PLAN_ROWS}; --json lists all)" if shown != rows else ""))
+        show_table(columns, ([_in_one_line(row.get(name)) for name in columns] for row in shown))
+
+
+def _is_table(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _in_one_line(value: Any) -> str:
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={item}" for key, item in value.items() if item is not None)
+    return "" if value is None else str(value)

@@ -1,4 +1,4 @@
-"""How a user's `file.py:function` reaches a worker: through the store, checked against a hash that the deployment holds."""
+"""How a user's `file.py:function` reaches a worker: through the store, checked against the deployment's hash."""
 
 from __future__ import annotations
 

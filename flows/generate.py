@@ -1,0 +1,23 @@
+"""The generation flow."""
+
+from functools import partial
+
+from prefect import flow
+
+from stepsafe.flows.generation_lanes import Share
+from stepsafe.flows.generation_tasks import run_generation, run_share
+from stepsafe.flows.report import FlowResult, run_as_flow, run_name
+from stepsafe.tasks.specs.generate import GenerateJob
+
+
+@flow(name="generate", flow_run_name=run_name, persist_result=False)
+def generate(job: GenerateJob, share: Share | None = None) -> FlowResult:
+    """Generate images, video or audio. Running the same job again resumes it, in mid-denoising if need be.
+
+    Args:
+        job: What to generate, and where to keep it.
+        share: Leave this empty. A job with several workers sets it on the runs that it starts.
+    """
+    if share is not None:
+        return run_as_flow(partial(run_share, share=share), job)
+    return run_as_flow(run_generation, job)

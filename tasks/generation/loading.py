@@ -1,0 +1,198 @@
+"""Build the pipeline that a job describes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import accelerate
+import diffusers
+import safetensors
+import torch
+from huggingface_hub import errors as hub_errors
+
+from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.tasks.generation.sources import Source, hub_refusal, is_hub_id, local_copy
+from stepsafe.tasks.replay.components import components_of
+from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.user_code import load_function
+
+
+def pipeline_class(spec: GenerateJob, source: Source) -> Any:
+    name = spec.pipeline or source.index["_class_name"]
+    if name == "DiffusionPipeline":
+        name = source.index["_class_name"]
+    if name.startswith("AutoPipelineFor"):
+        raise BadInput(f"{name} hides which arguments it takes. Name the class itself, such as FluxImg2ImgPipeline.")
+    if not hasattr(diffusers, name):
+        raise BadInput(
+            f'{spec.model} needs "{name}", which diffusers {diffusers.__version__} does not have. '
+            "Upgrade diffusers, or build the pipeline in a function of your own: pipeline: file.py:function."
+        )
+    return getattr(diffusers, name)
+
+
+def is_modular(kind: type) -> bool:
+    return hasattr(kind, "load_components")
+
+
+def unloaded(kind: Any, source: Source) -> Any:
+    """A modular pipeline with no weights yet, or the class of a classic one."""
+    return kind.from_pretrained(source.model, revision=source.commit) if is_modular(kind) else kind
+
+
+def automatic_dtype(device: str, source: Source | None) -> str:
+    """Half precision only for latent models: the pixel-space ones were not trained for it."""
+    components = source.index if source else {"transformer", "vae"}
+    if device == "cpu" or "vae" not in components:
+        return "float32"
+    has_bfloat16 = device.startswith("cuda") and torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if has_bfloat16 and "transformer" in components else "float16"
+
+
+def load_pipeline(spec: GenerateJob, source: Source | None, device: str, automatic: str) -> Any:
+    asked = {"default": "auto", **spec.dtype} if isinstance(spec.dtype, dict) else {"default": spec.dtype}
+    dtypes = {name: getattr(torch, automatic if dtype == "auto" else dtype) for name, dtype in asked.items()}
+    if source is None:
+        pipeline = load_function(str(spec.builder))(**builder_arguments(spec, device, dtypes))
+        if not callable(pipeline) or not hasattr(pipeline, "__dict__"):
+            raise BadInput(f"{spec.builder} returned {type(pipeline).__name__}. It must return the pipeline.")
+    else:
+        with _explaining(source.model):
+            pipeline = _from_pretrained(spec, source, dtypes)
+    _set_scheduler(pipeline, spec)
+    _load_loras(pipeline, spec, source)
+    if spec.vae_tiling:
+        if not hasattr(getattr(pipeline, "vae", None), "enable_tiling"):
+            raise BadInput(f"{type(pipeline).__name__} has no VAE that can decode in tiles. Remove vae_tiling.")
+        pipeline.vae.enable_tiling()
+    _place(pipeline, device, spec.resources.offload)
+    if hasattr(pipeline, "set_progress_bar_config"):
+        pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def builder_arguments(spec: GenerateJob, device: str, dtypes: Mapping[str, torch.dtype]) -> dict[str, Any]:
+    """The user's function gets those of model, device and dtype that it names."""
+    names = inspect.signature(load_function(str(spec.builder))).parameters
+    for name, is_set in {"model": spec.model is not None, "dtype": spec.dtype != "auto"}.items():
+        if is_set and name not in names:
+            raise BadInput(f"The job sets {name}, but {spec.builder} has no such parameter. Add it, or remove {name}.")
+    offered = {"device": device, "dtype": dtypes if len(dtypes) > 1 else dtypes.get("default")}
+    offered |= {"model": spec.model} if spec.model else {}
+    for name, parameter in names.items():
+        is_required = parameter.default is parameter.empty and "*" not in str(parameter)
+        if is_required and name not in offered:
+            raise BadInput(f'{spec.builder} needs "{name}", but can be given only {", ".join(offered)}.')
+    return {name: value for name, value in offered.items() if name in names}
+
+
+def quantization_config(spec: GenerateJob) -> Any:
+    if (wanted := spec.quantization) is None:
+        return None
+    try:
+        return diffusers.PipelineQuantizationConfig(wanted.backend, wanted.arguments, wanted.components or None)
+    except ValueError as error:
+        raise BadInput(f"quantization cannot be used as given: {error}") from None
+
+
+def check_scheduler_arguments(spec: GenerateJob, kind: type | None) -> None:
+    """from_config would drop an unknown one without a word."""
+    known = list(inspect.signature(kind).parameters) if kind else spec.scheduler_arguments
+    for name in sorted(set(spec.scheduler_arguments) - set(known)):
+        hint = suggestion(name, known) or f" It takes: {', '.join(known)}."
+        raise BadInput(f'{kind and kind.__name__} has no argument "{name}".{hint}')
+
+
+@contextmanager
+def _explaining(model: str) -> Iterator[None]:
+    """Errors that another try would repeat. A lost connection or a full device is not among them."""
+    try:
+        yield
+    except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError) as error:
+        raise hub_refusal(model, None, error) from None
+    except (OSError, ValueError, TypeError, KeyError, ImportError, safetensors.SafetensorError) as error:
+        if isinstance(error, OSError) and is_hub_id(model):
+            raise
+        raise BadInput(f"Cannot load {model}: {str(error)[:1000]}") from None
+
+
+def _from_pretrained(spec: GenerateJob, source: Source, dtypes: Mapping[str, torch.dtype]) -> Any:
+    kind = pipeline_class(spec, source)
+    options: dict[str, Any] = {"dtype": dict(dtypes), "variant": spec.variant}
+    if not is_modular(kind):
+        quantization = quantization_config(spec)
+        return kind.from_pretrained(source.model, revision=source.commit, quantization_config=quantization, **options)
+    if spec.quantization:
+        raise BadInput("Quantize a modular pipeline in a function of your own: pipeline: file.py:function.")
+    pipeline = unloaded(kind, source)
+    own = [
+        name
+        for name in pipeline.pretrained_component_names
+        if pipeline.get_component_spec(name).pretrained_model_name_or_path == source.model
+    ]
+    options["revision"] = dict.fromkeys(own, source.commit) if source.commit else None
+    pipeline.load_components(**{name: value for name, value in options.items() if value is not None})
+    return pipeline
+
+
+def _set_scheduler(pipeline: Any, spec: GenerateJob) -> None:
+    if spec.scheduler is None and not spec.scheduler_arguments:
+        return
+    if (own := getattr(pipeline, "scheduler", None)) is None:
+        raise BadInput(f"{type(pipeline).__name__} has no scheduler to change. Remove scheduler and its arguments.")
+    kind = getattr(diffusers, spec.scheduler) if spec.scheduler else type(own)
+    check_scheduler_arguments(spec, kind)
+    try:
+        scheduler = kind.from_config(own.config, **spec.scheduler_arguments)
+    except (ValueError, TypeError, NotImplementedError, ImportError) as error:
+        raise BadInput(f"{kind.__name__} cannot be built for this model: {str(error).strip()}") from None
+    if is_modular(type(pipeline)):
+        pipeline.update_components(scheduler=scheduler)
+    else:
+        pipeline.scheduler = scheduler
+
+
+def _load_loras(pipeline: Any, spec: GenerateJob, source: Source | None) -> None:
+    trained = [(source.trained_lora, {}, 1.0)] if source and source.trained_lora else []
+    named = [(lora.source, lora.model_dump(include={"weight_name", "revision"}), lora.scale) for lora in spec.lora]
+    scales = {}
+    for number, (location, options, scale) in enumerate([*trained, *named]):
+        name = f"lora_{number}"
+        with _explaining(location):
+            path = location if is_hub_id(location) else local_copy(location)
+            pipeline.load_lora_weights(path, adapter_name=name, **options)
+        if not any(name in adapters for adapters in pipeline.get_list_adapters().values()):
+            raise BadInput(f"No weight in {location} fits {type(pipeline).__name__}. It is a LoRA for another model.")
+        scales[name] = scale
+    if scales:
+        pipeline.set_adapters(list(scales), list(scales.values()))
+
+
+def _place(pipeline: Any, device: str, offload: str | None) -> None:
+    models = [part for part in components_of(pipeline).values() if isinstance(part, torch.nn.Module)]
+    is_classic = not is_modular(type(pipeline))
+    if offload == "group":
+        for model in models:
+            diffusers.hooks.apply_group_offloading(model, torch.device(device), offload_type="leaf_level")
+    elif offload == "sequential" and is_classic:
+        pipeline.enable_sequential_cpu_offload(device=device)
+    elif offload == "sequential":
+        for model in models:
+            accelerate.cpu_offload(model, torch.device(device))
+    elif offload == "model" and is_classic:
+        pipeline.enable_model_cpu_offload(device=device)
+    elif offload == "model":
+        raise BadInput("A modular pipeline does not say in which order its models run. Use offload: group.")
+    elif hasattr(pipeline, "to") and not any(map(_is_offloaded, models)):
+        pipeline.to(device)
+
+
+def _is_offloaded(model: torch.nn.Module) -> bool:
+    """A user's function may have seen to that."""
+    return any(
+        hasattr(module, "_hf_hook") or "group_offloading" in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
+        for module in model.modules()
+    )

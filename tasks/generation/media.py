@@ -1,0 +1,100 @@
+"""Encode a pipeline's output as PNG, mp4 or wav. The same output always gives the same bytes."""
+
+from __future__ import annotations
+
+import io
+import wave
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+from PIL import Image, PngImagePlugin
+
+from stepsafe.storage.errors import BadInput
+
+_AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+
+
+@dataclass(frozen=True)
+class Sound:
+    samples: Any
+    """Floats from -1 to 1, as (samples) or (channels, samples)."""
+    rate: int
+
+    def pcm(self) -> Any:
+        """16-bit, as (samples, channels)."""
+        channels = np.atleast_2d(_array(self.samples))
+        return np.ascontiguousarray((np.nan_to_num(channels).clip(-1, 1) * 32767).round().astype("<i2").T)
+
+
+def import_av() -> Any:
+    try:
+        import av
+    except ImportError:
+        raise BadInput("Video needs PyAV. Install stepsafe's `video` extra, or `pip install av`.") from None
+    return av
+
+
+def png(picture: Any, text: Mapping[str, str]) -> bytes:
+    chunks = PngImagePlugin.PngInfo()
+    for key, value in text.items():
+        chunks.add_text(key, value)
+    file = io.BytesIO()
+    _image(picture).save(file, "PNG", pnginfo=chunks)
+    return file.getvalue()
+
+
+def wav(sound: Sound) -> bytes:
+    pcm, file = sound.pcm(), io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((pcm.shape[1], 2, sound.rate, len(pcm), "NONE", ""))
+        writer.writeframes(pcm.tobytes())
+    return file.getvalue()
+
+
+def mp4(frames: Sequence[Any], fps: float, sound: Sound | None) -> bytes:
+    av, file = import_av(), io.BytesIO()
+    width, height = _image(frames[0]).size
+    # Threads and version stamps are what make an encoder's bytes vary.
+    with av.open(file, "w", format="mp4", options={"fflags": "+bitexact"}) as container:
+        video = container.add_stream("libx264", rate=Fraction(fps).limit_denominator(1001), options={"crf": "18"})
+        video.width, video.height, video.thread_count = width, height, 1
+        video.pix_fmt = "yuv444p" if width % 2 or height % 2 else "yuv420p"
+        if sound is not None:
+            pcm = sound.pcm()
+            layout = "mono" if pcm.shape[1] == 1 else "stereo" if pcm.shape[1] == 2 else f"{pcm.shape[1]}c"
+            audio = container.add_stream("aac", rate=sound.rate if sound.rate in _AAC_RATES else 48000, layout=layout)
+            audio.thread_count = 1
+        for frame in frames:
+            container.mux(video.encode(av.VideoFrame.from_image(_image(frame).convert("RGB"))))
+        container.mux(video.encode())
+        if sound is not None:
+            samples = av.AudioFrame.from_ndarray(pcm.reshape(1, -1), format="s16", layout=layout)
+            samples.sample_rate, samples.pts = sound.rate, 0
+            container.mux(audio.encode(samples))
+            container.mux(audio.encode())
+    return file.getvalue()
+
+
+def decode_frames(data: bytes, most: int | None = None) -> list[Image.Image]:
+    with import_av().open(io.BytesIO(data)) as container:
+        frames = container.decode(video=0)
+        return [frame.to_image() for frame in (frames if most is None else (next(frames) for _ in range(most)))]
+
+
+def _array(value: Any) -> Any:
+    return value.detach().float().cpu().numpy() if hasattr(value, "detach") else np.asarray(value)
+
+
+def _image(picture: Any) -> Image.Image:
+    """From any of diffusers' forms: a PIL image, an array (height, width, channels) or a tensor with channels first."""
+    if isinstance(picture, Image.Image):
+        return picture
+    pixels = _array(picture)
+    if hasattr(picture, "detach") and pixels.ndim == 3:
+        pixels = pixels.transpose(1, 2, 0)
+    if pixels.dtype != np.uint8:
+        pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
+    return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)

@@ -1,0 +1,177 @@
+"""Which items a job has, and which share a batch. A batch's size changes low bits, so a planned batch never changes."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from stepsafe.storage.batches import done_batches
+from stepsafe.storage.errors import JobChanged
+from stepsafe.storage.job import Job
+from stepsafe.tasks.generation.prompt_files import read_prompts
+from stepsafe.tasks.specs.generate import GenerateJob
+
+Item = dict[str, Any]
+"""index, prompt and seed; then negative_prompt, steps and arguments where its row gives them."""
+
+FAILURES = "failed"
+_PLAN = "plan"
+_RECORD_BYTES = 4 << 20
+_MOST_DIFFERENCES_SHOWN = 10
+
+
+@dataclass(frozen=True)
+class Batch:
+    number: int
+    items: list[Item]
+
+    @property
+    def stream(self) -> str:
+        return f"batch-{self.number:05d}"
+
+    @property
+    def item_numbers(self) -> str:
+        return f"item{'s' * (len(self.items) > 1)} {', '.join(str(item['index']) for item in self.items)}"
+
+    def steps_asked(self, spec: GenerateJob, job: Job) -> int:
+        """1 where only the loaded pipeline knows: its first step corrects the job's total."""
+        return int(self.items[0].get("steps") or spec.steps or job.require().resolved.get("steps") or 1)
+
+
+def items_of(spec: GenerateJob) -> list[Item]:
+    rows: Iterable[str | dict[str, Any]]
+    rows = read_prompts(spec.prompts) if isinstance(spec.prompts, str) else spec.prompts or [{}] * (spec.count or 0)
+    return [
+        _item(spec, index, {"prompt": row} if isinstance(row, str) else dict(row)) for index, row in enumerate(rows)
+    ]
+
+
+def _item(spec: GenerateJob, index: int, row: dict[str, Any]) -> Item:
+    item = {
+        "index": index,
+        "prompt": row.pop("prompt", spec.arguments.get("prompt")),
+        "seed": row.pop("seed", spec.seed + index),
+    }
+    if (negative := row.pop("negative_prompt", spec.arguments.get("negative_prompt"))) is not None:
+        item["negative_prompt"] = negative
+    if "steps" in row:
+        item["steps"] = row.pop("steps")
+    return {**item, "arguments": row} if row else item
+
+
+def into_batches(items: Iterable[Item], size: int, first_number: int = 0) -> list[Batch]:
+    """In order of their first items. Having no negative prompt counts as an argument: it is not an empty one."""
+    batches: list[Batch] = []
+    filling: dict[Any, Batch] = {}
+    for item in items:
+        arguments = json.dumps(item["arguments"], sort_keys=True) if "arguments" in item else ""
+        kind = (arguments, item.get("steps"), item["prompt"] is None, "negative_prompt" in item)
+        if kind not in filling or len(filling[kind].items) == size:
+            filling[kind] = Batch(first_number + len(batches), [])
+            batches.append(filling[kind])
+        filling[kind].items.append(item)
+    return batches
+
+
+@dataclass
+class Plan:
+    """The stored plan is a list of records that only grows. Each adds batches, and may withdraw failed ones."""
+
+    batches: dict[int, Batch] = field(default_factory=dict)
+    records: int = 0
+    next_number: int = 0
+
+    @classmethod
+    def stored(cls, job: Job) -> Plan:
+        plan = cls()
+        for name in job.records.list(_PLAN):
+            plan._apply(job.records.get(f"{_PLAN}/{name}"))
+        return plan
+
+    def amendment(self, job: Job, items: Sequence[Item], size: int) -> Amendment:
+        """What it takes to cover these items. Only the rows of a batch that failed may have changed."""
+        changed = [batch for batch in self.batches.values() if any(_differs(old, items) for old in batch.items)]
+        if changed:
+            mendable = set(job.records.list(FAILURES)) - set(done_batches(job))
+            if refused := [batch for batch in changed if batch.stream not in mendable]:
+                raise JobChanged(_refusal(job.url, [old for batch in refused for old in batch.items], items))
+        withdrawn = {batch.number for batch in changed}
+        kept = (batch for batch in self.batches.values() if batch.number not in withdrawn)
+        planned = {item["index"] for batch in kept for item in batch.items}
+        added = into_batches((item for item in items if item["index"] not in planned), size, self.next_number)
+        return Amendment(withdrawn, added)
+
+    def amended_batches(self, amendment: Amendment) -> list[Batch]:
+        return [
+            *(batch for batch in self.batches.values() if batch.number not in amendment.withdrawn),
+            *amendment.added,
+        ]
+
+    def amend(self, job: Job, amendment: Amendment) -> bool:
+        """False if another run got there first. Any prefix of the records is a sound plan."""
+        for number, batches in enumerate(_in_records(amendment.added)):
+            record = {"withdrawn": [] if number else sorted(amendment.withdrawn), "batches": batches}
+            if not job.records.create(f"{_PLAN}/{self.records:06d}", record):
+                return False
+            self._apply(record)
+        return True
+
+    def _apply(self, record: dict[str, Any]) -> None:
+        for number in record["withdrawn"]:
+            del self.batches[number]
+        for items in record["batches"]:
+            self.batches[self.next_number] = Batch(self.next_number, items)
+            self.next_number += 1
+        self.records += 1
+
+
+@dataclass(frozen=True)
+class Amendment:
+    withdrawn: Collection[int]
+    added: list[Batch]
+
+    def __bool__(self) -> bool:
+        return bool(self.withdrawn or self.added)
+
+
+def _in_records(batches: Iterable[Batch]) -> list[list[list[Item]]]:
+    records: list[list[list[Item]]] = [[]]
+    size = 0
+    for batch in batches:
+        if size > _RECORD_BYTES:
+            records.append([])
+            size = 0
+        records[-1].append(batch.items)
+        size += len(json.dumps(batch.items))
+    return records
+
+
+def _differs(old: Item, items: Sequence[Item]) -> bool:
+    return old["index"] >= len(items) or old != items[old["index"]]
+
+
+def _refusal(url: str, planned: list[Item], items: Sequence[Item]) -> str:
+    def shown(item: Item, key: str) -> str:
+        return json.dumps(item[key], ensure_ascii=False)[:200] if key in item else "not set"
+
+    changed = sorted((old for old in planned if _differs(old, items)), key=lambda old: old["index"])
+    still_there = [old for old in changed if old["index"] < len(items)]
+    lines = [
+        f"  item {old['index']}, {key}: was {shown(old, key)}, now {shown(new, key)}"
+        for old in still_there[:_MOST_DIFFERENCES_SHOWN]
+        for new in [items[old["index"]]]
+        for key in {**old, **new}
+        if old.get(key) != new.get(key)
+    ]
+    if len(still_there) > _MOST_DIFFERENCES_SHOWN:
+        lines.append(f"  and {len(still_there) - _MOST_DIFFERENCES_SHOWN} more items")
+    if len(still_there) < len(changed):
+        lines.append(f"  count of items: was {changed[-1]['index'] + 1}, now {len(items)}")
+    advice = (
+        "Items can only be added at the end. Undo the change, give the job a new name, "
+        f"or remove the old one with `stepsafe rm {shlex.quote(url)}`."
+    )
+    return "\n".join([f"{url} was started with other items, and is untouched:", *lines, advice])

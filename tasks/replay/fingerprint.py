@@ -1,0 +1,131 @@
+"""What a loaded pipeline is. Digests of a denoiser's arguments cannot see that its weights or settings changed."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import safetensors
+import torch
+
+from stepsafe.tasks.replay.components import components_of, uncompiled
+from stepsafe.tasks.replay.digests import describe, tensor_hash, text_hash
+
+_SAMPLED_VALUES = 16
+_NOT_SETTINGS = {"transformers_version", "architectures", "dtype", "torch_dtype"}
+_hashed: weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
+
+
+def fingerprint(pipeline: Any, hash_weights: bool = True) -> dict[str, Any]:
+    """JSON, by component. Where a hub commit stands for the weights, only adapters need hashing."""
+    parts = {name: _component(uncompiled(part), hash_weights) for name, part in components_of(pipeline).items()}
+    options = {name: value for name, value in _settings(pipeline).items() if not isinstance(value, list | dict)}
+    return {"class": type(pipeline).__name__, **options, **parts}
+
+
+def _component(component: Any, hash_weights: bool) -> dict[str, Any]:
+    described = {"class": type(component).__name__, **_settings(component)}
+    if not isinstance(component, torch.nn.Module):
+        return described
+    described["dtype"] = sorted({str(parameter.dtype) for parameter in component.parameters()})
+    if hash_weights:
+        described["weights"] = _weights_hash(component)
+    if adapters := _adapters(component):
+        described["adapters"] = text_hash(adapters)
+    if cache := getattr(component, "_cache_config", None):
+        fields = {field.name: getattr(cache, field.name) for field in dataclasses.fields(cache)}
+        # diffusers fills in default callbacks when a cache is first used.
+        described[type(cache).__name__] = describe({k: v for k, v in fields.items() if not k.endswith("callback")})
+    return described
+
+
+def _settings(component: Any) -> dict[str, Any]:
+    """The config, less private keys and defaults: a library's next release adds to those."""
+    config = getattr(component, "config", None)
+    if hasattr(config, "to_diff_dict"):
+        config = config.to_diff_dict()  # type: ignore[union-attr]
+    if not isinstance(config, dict):
+        return {}
+    defaults = {name: p.default for name, p in inspect.signature(type(component).__init__).parameters.items()}
+    described: dict[str, Any] = _public(describe(config))
+    return {
+        name: value for name, value in described.items() if name not in defaults or value != describe(defaults[name])
+    }
+
+
+def _public(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _public(value) for key, value in config.items() if key[:1] != "_" and key not in _NOT_SETTINGS}
+
+
+def _adapters(model: torch.nn.Module) -> list[Any]:
+    layers: list[tuple[str, Any]] = [(n, m) for n, m in model.named_modules() if hasattr(m, "adapter_layer_names")]
+    if not layers:
+        return []
+    settings = [
+        # Pipelines multiply and divide the scale around each call, which moves its last bit.
+        [name, layer.active_adapters, layer.disable_adapters, layer.merged_adapters, _rounded(layer)]
+        for name, layer in layers
+    ]
+    return [settings, [tensor_hash(tensor) for _, tensor in _tensors(model, containing="lora_")]]
+
+
+def _rounded(layer: Any) -> dict[str, str]:
+    return {name: f"{float(scale):.9g}" for name, scale in getattr(layer, "scaling", {}).items()}
+
+
+def _weights_hash(model: torch.nn.Module) -> str:
+    """Hashed once, and again only if a sample of the values shows a change, as after fusing a LoRA."""
+    sample = text_hash([(name, _sample(tensor)) for name, tensor in _tensors(model)])
+    if model not in _hashed or _hashed[model][0] != sample:
+        hashes = sorted((name.replace("_orig_mod.", ""), tensor_hash(tensor)) for name, tensor in _tensors(model))
+        _hashed[model] = sample, text_hash(hashes)
+    return _hashed[model][1]
+
+
+def _sample(tensor: torch.Tensor) -> tuple[int, str]:
+    version = 0 if tensor.is_inference() else tensor._version
+    if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided:
+        return version, ""
+    flat = tensor.detach().as_subclass(torch.Tensor).flatten()
+    return version, tensor_hash(flat[:: max(1, len(flat) // _SAMPLED_VALUES)])
+
+
+def _tensors(model: torch.nn.Module, containing: str = "") -> Iterator[tuple[str, torch.Tensor]]:
+    """The model's weights, wherever offloading has put them."""
+    on_disk = _offloaded_to_disk(model)
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if containing not in name or not isinstance(tensor, torch.Tensor):
+            continue
+        if id(tensor) in on_disk:
+            path, key = on_disk[id(tensor)]
+            with safetensors.safe_open(path, "pt") as file:
+                tensor = file.get_tensor(key)
+        yield name, _offloaded_by_accelerate(model, name, tensor) if tensor.is_meta else tensor
+
+
+def _offloaded_by_accelerate(model: torch.nn.Module, name: str, placeholder: torch.Tensor) -> torch.Tensor:
+    path = name.split(".")
+    for depth in reversed(range(len(path))):
+        hook = getattr(model.get_submodule(".".join(path[:depth])), "_hf_hook", None)
+        for each in getattr(hook, "hooks", [hook]):
+            if getattr(each, "weights_map", None) is not None:
+                weights: torch.Tensor = each.weights_map[".".join(path[depth:])]  # type: ignore[union-attr]
+                return weights
+    return placeholder
+
+
+def _offloaded_to_disk(model: torch.nn.Module) -> dict[int, tuple[str, str]]:
+    """Group offloading to disk leaves uninitialised memory in the model's own tensors."""
+    registries = [vars(module)["_diffusers_hook"] for module in model.modules() if "_diffusers_hook" in vars(module)]
+    groups = [getattr(registry.get_hook("group_offloading"), "group", None) for registry in registries]
+    return {
+        id(tensor): (group.safetensors_file_path, key)
+        for group in groups
+        if group is not None and group.offload_to_disk_path
+        for tensor, key in group.tensor_to_key.items()
+    }

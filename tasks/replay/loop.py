@@ -1,0 +1,224 @@
+"""One call of a pipeline: replay what the journal holds, then compute and record the rest.
+
+The pipeline's own code rebuilds latents, scheduler history, generators and guiders from the denoiser's outputs, so
+nothing here knows any pipeline or scheduler.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stepsafe.storage.errors import Paused, PauseReason, StepsafeError
+from stepsafe.tasks.cadence import Cadence
+from stepsafe.tasks.replay.calls import Call, is_controlnet
+from stepsafe.tasks.replay.components import Parts, expected_steps
+from stepsafe.tasks.replay.digests import find
+from stepsafe.tasks.replay.journal import Journal, JournalCut
+from stepsafe.tasks.replay.model_state import ModelState
+from stepsafe.tasks.replay.packing import Unstorable
+from stepsafe.tasks.replay.patches import intercepted
+from stepsafe.tasks.replay.playback import Playback
+from stepsafe.tasks.replay.recording import Recording
+
+logger = logging.getLogger(__name__)
+
+_MOST_CALLS_IN_A_STEP = 32
+_WHY_PAUSED = {"budget": "its budget is spent", "stop": "it was told to stop", "signal": "it got a signal"}
+
+
+@dataclass(frozen=True)
+class Controls:
+    cadence: Cadence
+    should_stop: Callable[[int], PauseReason | None]
+    """Given the number of new steps."""
+    on_step: Callable[[Loop], None]
+    """After each new step."""
+    on_resume: Callable[[Loop], None]
+    """Once, when a journal begins to play back and the length of the loop is known."""
+    accept_rounding: bool = True
+
+
+class _Exit(BaseException):
+    """Carries an error out through the pipeline's code, past handlers that would log or swallow it."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
+class Loop:
+    def __init__(self, pipeline: Any, parts: Parts, journal: Journal, controls: Controls) -> None:
+        self._pipeline = pipeline
+        self._parts = parts
+        self.journal = journal
+        self._controls = controls
+        self._models: dict[str, ModelState] = {}
+        self.step = 0
+        self.total: int | None = None
+
+    def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Returns the pipeline's output. After an error, models and generators are as they were before."""
+        while True:
+            try:
+                return self._run_once(args, kwargs)
+            except JournalCut:
+                if self.journal.writer is None:
+                    raise
+
+    def finish(self, notes: Mapping[str, Any] | None = None, views: Mapping[str, bytes] | None = None) -> None:
+        """Close the journal, durably."""
+        self._recording.close(self.step, self._latents, self.inexact, notes or {}, views or {})
+
+    def forget_model_state(self) -> None:
+        """Put the denoisers back as they were before the call."""
+        for model in self._models.values():
+            model.roll_back()
+
+    @property
+    def inexact(self) -> bool:
+        return self._playback.inexact
+
+    def _run_once(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        self._begin(find(torch.Generator, [args, kwargs]))
+        generator_states = [generator.get_state() for generator in self._generators]
+        try:
+            with closing(self._playback), intercepted(self._parts, self):
+                output = self._pipeline(*args, **kwargs)
+                self._playback.check_used_up(self.step)
+        except BaseException as error:
+            with suppress(StepsafeError):  # leaving the writer reports a store's failure
+                self._save()
+            self.forget_model_state()
+            for generator, state in zip(self._generators, generator_states, strict=True):
+                generator.set_state(state)
+            if isinstance(error, _Exit):
+                raise error.error from error.error.__cause__
+            raise
+        self._save()
+        if self.step == 0:
+            self._warn_of_no_steps()
+        return output
+
+    def _begin(self, generators: list[torch.Generator]) -> None:
+        self.step = self.new_steps = 0
+        self._generators = generators
+        self._models = {name: ModelState(model) for name, model in self._parts.denoisers.items()}
+        self._playback = Playback(self.journal, self._controls.accept_rounding)
+        self._recording = Recording(self.journal, self._models, self._controls.cadence)
+        self._latents: dict[str, torch.Tensor] = {}
+        self._device = torch.device("cpu")
+        self._live = self._warned = False
+        self._calls_in_step = self._schedulers_stepped = self._schedulers_per_step = 0
+
+    def denoiser_called(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        call = Call(name, run, args, kwargs, self._generators)
+        try:
+            record = self._prepare(call)
+            if record is not None and not self._playback.must_compute(record):
+                self._playback.gave_stand_ins |= is_controlnet(name)
+                return call.replay(record)
+        except Unstorable as error:
+            raise _Exit(self._playback.diverged(self.step, f"the journal holds {error}")) from None
+        except (StepsafeError, JournalCut) as error:
+            raise _Exit(error) from None
+        if record is None:
+            return self._recording.run(call)
+        with self._models[name].watching():
+            return call.run()
+
+    def _prepare(self, call: Call) -> Any:
+        """Close the step before, stop if it is time, and return the call's record if it has one."""
+        self._device = call.device
+        starts_step = self._calls_in_step == 0
+        if starts_step:
+            self._schedulers_per_step = self._schedulers_stepped
+            if self._recording.due:
+                self._save()
+        self._calls_in_step += 1
+        if self._calls_in_step > _MOST_CALLS_IN_A_STEP:
+            self._warn_of_no_steps()
+        record = None if self._live else self._playback.next_record(call, self.step)
+        if record is None and not self._live:
+            self._go_live(call)
+        reason = self._controls.should_stop(self.new_steps) if starts_step else None
+        if reason and (self._live or reason == "signal"):
+            self._save()
+            self.journal.wait()
+            step = max(self.step, self.journal.step)
+            message = f"{self.journal.where} paused at step {step}: {_WHY_PAUSED[reason]}. Run it again to go on."
+            raise Paused(message, completed_steps=step, reason=reason)
+        return record
+
+    def _go_live(self, call: Call) -> None:
+        if self.journal.writer is None:
+            raise self._playback.diverged(self.step, "the loop goes on where the recorded one ended")
+        if self._playback.gave_stand_ins and call.holds_nan():
+            raise self._playback.diverged(self.step, "an earlier step's ControlNet output is needed again")
+        self._live = True
+
+    def scheduler_stepped(self, scheduler: Any, output: Any) -> None:
+        try:
+            if self._calls_in_step:
+                self._end_step(scheduler)
+            if self.step:
+                self._keep_latents(scheduler, output)
+        except Unstorable as error:
+            raise _Exit(self._playback.diverged(self.step, f"the journal holds {error}")) from None
+        except StepsafeError as error:
+            raise _Exit(error) from None
+
+    def _end_step(self, scheduler: Any) -> None:
+        self.step += 1
+        self._calls_in_step = self._schedulers_stepped = 0
+        self._latents = {}
+        if self.step == 1 or (self.total is not None and self.step > self.total):  # a loop has begun
+            expected = expected_steps(self._pipeline, scheduler)
+            self.total = None if expected is None else self.step - 1 + expected
+        if self._live:
+            self.new_steps += 1
+            self._recording.end_step(self.step, is_last=self.step == self.total)
+            self._controls.on_step(self)
+            return
+        if self.step == 1:
+            self._controls.on_resume(self)
+        if self.step == self.journal.step:
+            for name, state in (self.journal.model_state or {}).items():
+                self._models[name].restore(state, self._device)
+
+    def _keep_latents(self, scheduler: Any, output: Any) -> None:
+        self._schedulers_stepped += 1
+        name = self._parts.latents_name(scheduler, self._latents)
+        latents = next(iter(find(torch.Tensor, output)), None)
+        if latents is not None:
+            self._latents[name] = latents.detach().clone()
+        if not self._live:
+            self._playback.check_latents(self.step, name, latents)
+        # Only the step before tells whether a second scheduler is still to come.
+        elif self._recording.due and self._schedulers_stepped == self._schedulers_per_step:
+            self._save()
+
+    def decoding(self) -> None:
+        """Decoding is where memory runs out, so everything before it has to be durable."""
+        try:
+            self._save()
+            self.journal.wait()
+        except StepsafeError as error:
+            raise _Exit(error) from None
+
+    def _save(self) -> None:
+        self._recording.save(self.step, self._latents, self.inexact)
+
+    def _warn_of_no_steps(self) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning(
+                "NO CHECKPOINTS: %s runs without calling a scheduler's step() after its denoiser (%s). "
+                "If it is interrupted, that part of its work starts over.",
+                type(self._pipeline).__name__,
+                ", ".join(self._parts.denoisers),
+            )

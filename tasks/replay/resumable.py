@@ -1,0 +1,109 @@
+"""Make one call of a diffusers pipeline survive its process."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from stepsafe.storage.attempts import Attempt, set_goal
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.job import Job
+from stepsafe.storage.store import CheckpointStore
+from stepsafe.tasks.cadence import Cadence
+from stepsafe.tasks.progress import Progress, report
+from stepsafe.tasks.replay.components import Parts
+from stepsafe.tasks.replay.digests import describe, find, tensor_hash
+from stepsafe.tasks.replay.fingerprint import fingerprint
+from stepsafe.tasks.replay.journal import Journal, JournalCut
+from stepsafe.tasks.replay.loop import Controls, Loop
+from stepsafe.tasks.stopping import Limits, graceful_stop
+
+logger = logging.getLogger(__name__)
+
+_STREAM = "main"
+
+
+def resumable(
+    pipeline: Any,
+    url: str,
+    *,
+    max_steps: int | None = None,
+    every_steps: int = 1,
+    denoisers: Sequence[str] = (),
+    storage_options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """Wrap a classic or modular pipeline, so that calling it again after a crash goes on from the last step.
+
+        output = stepsafe.resumable(pipe, "runs/fox")("a fox in snow", generator=generator)
+
+    The output is the plain call's, bit for bit. A finished call, repeated, does no denoising; one with other
+    arguments or another model raises `JobChanged`. Text encoding, decoding and callbacks run again each time.
+
+    `max_steps` raises `Paused` after that many new steps, as SIGTERM and Ctrl-C do after the current one.
+    `denoisers` names components that run at every step but are not called unet, transformer, controlnet, prior or
+    decoder.
+    """
+    for name, value in {"max_steps": max_steps, "every_steps": every_steps}.items():
+        if value is not None and (type(value) is not int or value < 1):
+            raise BadInput(f"{name} must be a whole number of at least 1, not {value!r}.")
+    others = [denoisers] if isinstance(denoisers, str) else denoisers
+    Parts.of(pipeline, others)
+    job = Job(url, storage_options=storage_options)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        parts = Parts.of(pipeline, others)
+        job.identify("call", {"pipeline": fingerprint(pipeline), "arguments": _arguments(pipeline, args, kwargs)})
+        history = CheckpointStore(job).history()
+        if history and history[-1].final:
+            with suppress(JournalCut):  # damaged, so there is work to do after all
+                quiet = Controls(Cadence(), lambda _: None, on_step=lambda _: None, on_resume=lambda _: None)
+                return Loop(pipeline, parts, Journal(job, _STREAM), quiet).run(args, kwargs)
+        with graceful_stop(), Attempt.begin(job) as attempt, Journal.claim(job, _STREAM) as journal:
+            loop = Loop(pipeline, parts, journal, _controls(job, attempt, Limits(max_steps), every_steps))
+            output = loop.run(args, kwargs)
+            loop.finish()
+            if loop.total != loop.step:
+                set_goal(job, loop.step)
+        return output
+
+    return call
+
+
+def _controls(job: Job, attempt: Attempt, limits: Limits, every_steps: int) -> Controls:
+    goal = None
+
+    def on_step(loop: Loop) -> None:
+        nonlocal goal
+        if loop.total is not None and loop.total != goal:
+            goal = loop.total
+            set_goal(job, goal)
+        attempt.update(steps_computed=loop.new_steps)
+        report(Progress(loop.step, loop.total))
+
+    def on_resume(loop: Loop) -> None:
+        logger.info("%s: resuming at step %d of %s", job.name, loop.journal.step, loop.total or "?")
+
+    return Controls(Cadence(every_steps), lambda new_steps: limits.reason(new_steps, attempt), on_step, on_resume)
+
+
+def _arguments(pipeline: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The call, however it was spelled. Callbacks are left out: if one changes the loop, replay notices."""
+    signature = inspect.signature(pipeline.__call__)
+    signature.bind(*args, **kwargs)
+    defaults = {name: describe(parameter.default) for name, parameter in signature.parameters.items()}
+    positional = [name for name, p in signature.parameters.items() if p.kind == p.POSITIONAL_OR_KEYWORD]
+    names = [*positional, *map(str, range(len(positional), len(args)))]
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    described = {name: _argument(value) for name, value in given.items() if not name.startswith("callback")}
+    return {name: value for name, value in described.items() if name not in defaults or value != defaults[name]}
+
+
+def _argument(value: Any) -> Any:
+    if generators := find(torch.Generator, value):
+        return [f"seed {each.initial_seed()}, state {tensor_hash(each.get_state())}" for each in generators]
+    return describe(value)

@@ -1,0 +1,190 @@
+"""A generation job."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
+
+from stepsafe.storage.errors import BadInput
+from stepsafe.tasks.generation.arguments import with_inputs_located
+from stepsafe.tasks.generation.class_names import check_class_name
+from stepsafe.tasks.generation.rows import LARGEST_SEED, MOST_ITEMS, clean_row
+from stepsafe.tasks.specs.base import CheckpointSpec, Device, JobSpec, ResourcesSpec, Spec, resolve_location
+from stepsafe.tasks.specs.values import absolute_location
+from stepsafe.tasks.user_code import split_reference
+
+_DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
+# These may change between runs. vae_tiling is the cure for a decode that runs out of memory, so it has its own rule.
+_NOT_DEFINING = {"kind", "name", "store", "retries", "budget", "checkpoint", "resources", "keep_steps"}
+_NOT_DEFINING |= {"on_new_device", "denoisers", "vae_tiling", "count", "prompts"}
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _dtype(each) for name, each in value.items()}
+    name = str(value).strip().lower().removeprefix("torch.")
+    if (name := _DTYPES.get(name, name)) not in ("auto", *_DTYPES.values()):
+        raise ValueError(f'"{str(value)[:40]}" is not a dtype. Use auto, float32, float16 or bfloat16')
+    return name
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def _pipeline(text: str, info: ValidationInfo) -> str:
+    if ":" not in text and not text.strip().endswith(".py"):
+        return check_class_name(text, "Pipeline")
+    try:
+        split_reference(text.strip())
+    except BadInput as error:
+        raise ValueError(str(error)) from None
+    return resolve_location(text, info)
+
+
+def _devices(value: Any) -> Any:
+    if isinstance(value, int) and not isinstance(value, bool) and 0 < value <= 64:
+        return [f"cuda:{index}" for index in range(value)]
+    if isinstance(value, list) and value:
+        return [f"cuda:{each}" if isinstance(each, int) else each for each in value]
+    if value is None or _word(value) == "all":
+        return _word(value)
+    raise ValueError("write all, a number of GPUs, or a list such as [cuda:0, cuda:2]")
+
+
+Source = Annotated[str, Field(min_length=1), AfterValidator(resolve_location)]
+Names = Annotated[list[str], BeforeValidator(_listed)]
+Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
+
+
+class Lora(Spec):
+    source: Source = Field(description="A hub id, a folder, a file or a URL.")
+    weight_name: str | None = Field(None, description="The file to load, where the source holds several.")
+    revision: str | None = Field(None, description="The branch, tag or commit of a hub id.")
+    scale: float = Field(1.0, description="How strongly it applies.")
+
+
+class Quantization(Spec):
+    backend: str = Field(description="One of diffusers' backends, such as bitsandbytes_4bit.")
+    arguments: Options = Field(description="Passed to the backend's config, such as load_in_4bit: true.")
+    components: Names = Field(default_factory=list, description="Which models to quantize. Default: all.")
+
+
+class GenerateCheckpoints(CheckpointSpec):
+    """How often to save. With no interval given, after every step."""
+
+
+class GenerateResources(ResourcesSpec):
+    devices: Annotated[Literal["all"] | list[Device] | None, BeforeValidator(_devices)] = Field(
+        None, description="Run one process on each of these: all, a number of GPUs, or a list such as [cuda:0, cuda:2]."
+    )
+    workers: int = Field(1, gt=0, le=256, description="Split a deployed job over this many flow runs.")
+    offload: Annotated[Literal["model", "group", "sequential"] | None, BeforeValidator(_word)] = Field(
+        None, description="Keep weights in main memory until needed. model is fastest; sequential saves most."
+    )
+
+    @model_validator(mode="after")
+    def _one_way_to_choose(self) -> Self:
+        if self.devices is not None and self.device != "auto":
+            raise ValueError("give device or devices, not both")
+        return self
+
+
+class GenerateJob(JobSpec):
+    """Generate images, video or audio with a diffusers pipeline, and resume in mid-denoising."""
+
+    kind: Literal["generate"] = Field("generate", description="The kind of job.")
+    model: Source | None = Field(None, description="A hub id, a folder, a URL, or a training job (JOB or JOB@STEP).")
+    revision: str | None = Field(None, description="The branch, tag or commit of a hub model. Pinned when first run.")
+    variant: str | None = Field(None, description="Which weight files to load, such as fp16.")
+    pipeline: Annotated[str, AfterValidator(_pipeline)] | None = Field(
+        None, description="A diffusers pipeline class, or file.py:function to build one. Default: the model's own."
+    )
+    scheduler: Annotated[str, AfterValidator(lambda name: check_class_name(name, "Scheduler"))] | None = Field(
+        None, description="A diffusers scheduler class, built from the config of the model's own."
+    )
+    scheduler_arguments: Options = Field(default_factory=dict, description="Changes to the scheduler's config.")
+    steps: int | None = Field(None, gt=0, description="Denoising steps. Default: the pipeline's.")
+    seed: int = Field(0, ge=0, le=LARGEST_SEED, description="Item i uses seed + i, unless its row gives a seed.")
+    count: int | None = Field(None, gt=0, le=MOST_ITEMS, description="How many items to make, without prompts.")
+    prompts: list[str | dict[str, Any]] | str | None = Field(
+        None, description="A list of prompts or rows, or a .txt, .csv, .tsv or .jsonl file."
+    )
+    batch_size: int = Field(1, gt=0, description="Items in one pipeline call. It changes low bits, so it is fixed.")
+    arguments: Options = Field(
+        default_factory=dict, description="Passed to the pipeline: guidance_scale, height, image (a path or URL), ..."
+    )
+    dtype: Annotated[str | dict[str, str], BeforeValidator(_dtype)] = Field(
+        "auto", description="auto, float32, float16, bfloat16, or one by component: {default: bfloat16, vae: float32}."
+    )
+    lora: list[Lora] = Field(default_factory=list, description="LoRA weights: one source, or a list.")
+    quantization: Quantization | None = Field(None, description="Quantize models as they load.")
+    vae_tiling: bool = Field(False, description="Decode in tiles, to save memory.")
+    fps: float | None = Field(None, ge=0.1, le=1000, description="A video's frame rate. Default: the model's, or 16.")
+    denoisers: Names = Field(default_factory=list, description="Models with unusual names that run at every step.")
+    keep_steps: bool = Field(False, description="Keep every step's latents once a batch has finished.")
+    on_new_device: Annotated[Literal["continue", "redo"], BeforeValidator(_word)] = Field(
+        "continue", description="For a batch begun on other hardware or libraries: go on inexactly, or start it again."
+    )
+    checkpoint: GenerateCheckpoints = Field(default_factory=GenerateCheckpoints, description="How often to save.")
+    resources: GenerateResources = Field(default_factory=GenerateResources, description="Where the work runs.")
+
+    @field_validator("lora", mode="before")
+    @classmethod
+    def _lora_shorthand(cls, value: Any) -> Any:
+        return [{"source": each} if isinstance(each, str) else each for each in _listed(value)]
+
+    @field_validator("arguments")
+    @classmethod
+    def _check_arguments(cls, value: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
+        return with_inputs_located(value, _folder(info))
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _check_prompts(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, str):
+            if not re.search(r"\.(txt|csv|tsv|jsonl|ndjson)$", value.strip(), re.IGNORECASE):
+                raise ValueError("name a .txt, .csv, .tsv or .jsonl file, or give a list: [a fox in snow]")
+            return absolute_location(value, _folder(info))
+        if value is not None and not (isinstance(value, list) and value):
+            raise ValueError("give a list with at least one prompt, or the name of a file")
+        return value and [_inline_row(number, row, _folder(info)) for number, row in enumerate(value, 1)]
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.model is None and not self.builder:
+            raise ValueError("model is missing. Name a hub id or a folder, or give pipeline: file.py:function")
+        if self.builder and (self.revision or self.variant or self.quantization):
+            raise ValueError("revision, variant and quantization are up to the function that builds the pipeline")
+        if (self.count is None) == (self.prompts is None):
+            raise ValueError("give either prompts or count. For many items of one prompt: count and arguments.prompt")
+        return self
+
+    @property
+    def builder(self) -> str | None:
+        """The user's function, if one builds the pipeline."""
+        return self.pipeline if self.pipeline and ":" in self.pipeline else None
+
+    def definition(self) -> dict[str, Any]:
+        """What may not change between runs, the items aside. A worker gets the builder's file in another folder."""
+        defining = self.model_dump(mode="json", exclude=_NOT_DEFINING)
+        return {**defining, "pipeline": self.pipeline and os.path.basename(self.pipeline)}
+
+
+def _folder(info: ValidationInfo) -> str:
+    return str((info.context or {}).get("folder", "."))
+
+
+def _inline_row(number: int, row: Any, folder: str) -> Any:
+    try:
+        cleaned = clean_row(row if isinstance(row, dict) else {"prompt": row}, folder)
+    except ValueError as error:
+        raise ValueError(f"entry {number}: {error}") from None
+    return cleaned["prompt"] if list(cleaned) == ["prompt"] else cleaned

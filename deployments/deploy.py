@@ -23,7 +23,7 @@ from stepsafe.flows import supplies
 from stepsafe.flows.blocks import read_block
 from stepsafe.flows.kinds import kind_of
 from stepsafe.flows.shipped_code import ship
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, JobChanged, StoreError
 from stepsafe.tasks.specs.base import JobSpec
 from stepsafe.tasks.specs.values import time_zone
 
@@ -64,6 +64,7 @@ def deploy_job(client: SyncPrefectClient, spec: JobSpec, options: Options) -> De
     pool = pools.find_pool(client, options.pool)
     pools.check_variables(pool, options.job_variables)
     parameters = {"job": _job_parameter(spec, options.timezone)}
+    _check_job(spec, remote=pools.is_remote(client, pool))
     _warn(client, pool, spec, parameters["job"])
     given.code = {name: ship(file, spec.store) for name, (file, _) in supplies.code_files(spec).items()}
 
@@ -120,6 +121,16 @@ def _job_parameter(spec: JobSpec, timezone: str | None) -> dict[str, Any]:
     if timezone and spec.budget.stop_at and " " not in spec.budget.stop_at:
         job["budget"]["stop_at"] += f" {timezone}"
     return job
+
+
+def _check_job(spec: JobSpec, remote: bool) -> None:
+    """Refuse now what a worker would refuse tonight. A worker elsewhere may reach what this machine cannot."""
+    try:
+        kind_of(spec).plan(spec)
+    except (BadInput, StoreError) as error:
+        if isinstance(error, JobChanged) or (isinstance(error, BadInput) and not remote):
+            raise
+        logger.warning("The job could not be checked from this machine: %s", error)
 
 
 def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, job: dict[str, Any]) -> None:

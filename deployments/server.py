@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextvars
 import os
 import shutil
@@ -18,9 +19,8 @@ from filelock import FileLock
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker
 from prefect.server.api.server import create_app
-from prefect.server.database.alembic_commands import alembic_upgrade
 from prefect.server.database.configurations import AioSqliteConfiguration
-from prefect.server.database.dependencies import temporary_database_config
+from prefect.server.database.dependencies import provide_database_interface, temporary_database_config
 from prefect.settings import get_current_settings, temporary_settings
 
 from stepsafe.storage.errors import BadInput, StepsafeError
@@ -90,10 +90,18 @@ def _create_database() -> None:
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir()
         with temporary_database_config(AioSqliteConfiguration(connection_url=f"{_SQLITE}{scratch}/migrated")):
-            alembic_upgrade()
+            asyncio.run(_migrate())
         with closing(sqlite3.connect(scratch / "migrated")) as connection:
             connection.execute("VACUUM INTO ?", [str(scratch / "whole")])  # one file, with no write-ahead log beside it
         with open(scratch / "whole", "rb") as file:
             os.fsync(file.fileno())
         os.rename(scratch / "whole", database)
         shutil.rmtree(scratch)
+
+
+async def _migrate() -> None:
+    database = provide_database_interface()
+    try:
+        await database.create_db()
+    finally:
+        await (await database.engine()).dispose()

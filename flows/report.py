@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-from prefect import get_client
+from prefect import get_client, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.exceptions import Abort, PrefectException
@@ -101,7 +101,7 @@ def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outc
                 with live_view(run, job.url, on_cancel=runner.stop) as view, runner:
                     outcome = work(job, runner)
                     view.pictures = outcome.pictures
-                logger.info(outcome.message)
+                get_run_logger().info("%s The outputs are in %s", outcome.message, outcome.outputs_url)
                 return outcome
             except asyncio.CancelledError:
                 # Prefect's way to end a scheduled run whose lease it cannot renew. The store fences the job anyway.

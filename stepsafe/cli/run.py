@@ -58,6 +58,7 @@ def run(
         show_json({**_status(spec), "outputs_url": outcome.outputs_url})
     else:
         show(outcome.message)
+        show(f"The outputs are in {outcome.outputs_url}")
 
 
 @contextmanager

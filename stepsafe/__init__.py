@@ -25,11 +25,16 @@ from stepsafe.storage.errors import (
 
 if TYPE_CHECKING:
     from stepsafe.flows.task import task
+    from stepsafe.tasks.generators import capture_generators, restore_generators
     from stepsafe.tasks.replay.resumable import resumable
     from stepsafe.tasks.training.run import Run
+    from stepsafe.tasks.transfer.weights import load_trainable
 
 _HOMES = {
     "Run": "stepsafe.tasks.training.run",
+    "capture_generators": "stepsafe.tasks.generators",
+    "load_trainable": "stepsafe.tasks.transfer.weights",
+    "restore_generators": "stepsafe.tasks.generators",
     "resumable": "stepsafe.tasks.replay.resumable",
     "task": "stepsafe.flows.task",
 }
@@ -46,6 +51,9 @@ __all__ = [
     "StoreError",
     "StoreUnavailable",
     "Superseded",
+    "capture_generators",
+    "load_trainable",
+    "restore_generators",
     "resumable",
     "task",
 ]

@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
-import os
-import socket
 import time
 from dataclasses import dataclass, field, fields
-from pathlib import Path
 from typing import Any
-
-import psutil
 
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.job import Job
+from stepsafe.storage.processes import known_dead
 from stepsafe.storage.records import ATTEMPTS
 
 logger = logging.getLogger(__name__)
@@ -41,7 +36,7 @@ class AttemptRecord:
     @property
     def running(self) -> bool:
         recent = time.time() - self.heard < SILENT_AFTER_SECONDS
-        return self.ended is None and recent and not _known_dead(self.process)
+        return self.ended is None and recent and not known_dead(self.process)
 
     def shares_work_with(self, other: AttemptRecord) -> bool:
         return self.lane == other.lane or self.lane[1] != other.lane[1]
@@ -65,28 +60,3 @@ def read_attempts(job: Job, after: int = 0, settle: bool = True) -> list[Attempt
         if silent and any(record.shares_work_with(later) for later in records[index + 1 :]):
             record.ended = "killed"
     return records
-
-
-def this_process() -> dict[str, Any]:
-    process = {"host": socket.gethostname(), "pid": os.getpid(), "born": psutil.Process().create_time()}
-    return {**process, "namespace": _pid_namespace()}
-
-
-def _known_dead(process: dict[str, Any]) -> bool:
-    """On the machine that ran it, there is no need to wait for silence."""
-    if (process["host"], process["namespace"]) != (socket.gethostname(), _pid_namespace()):
-        return False
-    try:
-        found = psutil.Process(process["pid"])
-        # The clock can be set a little between two looks at a start time.
-        return found.status() == psutil.STATUS_ZOMBIE or bool(abs(found.create_time() - process["born"]) > 5)
-    except psutil.NoSuchProcess:
-        return True
-    except psutil.Error:
-        return False
-
-
-def _pid_namespace() -> str | None:
-    with contextlib.suppress(OSError):
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
-    return None

@@ -9,9 +9,10 @@ from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any, Self
 
-from stepsafe.storage.attempt_records import AttemptRecord, read_attempts, record_name, this_process
+from stepsafe.storage.attempt_records import AttemptRecord, read_attempts, record_name
 from stepsafe.storage.errors import Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
+from stepsafe.storage.processes import this_process
 from stepsafe.storage.records import ATTEMPTS
 from stepsafe.storage.sealed import as_stored
 from stepsafe.storage.status import GOAL, committed_steps, publish_latest

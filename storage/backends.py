@@ -49,3 +49,7 @@ def _open_with_fsspec(url: str, scheme: str, storage_options: Mapping[str, Any])
         fix = f"Install stepsafe's `{_EXTRAS[scheme]}` extra" if install else "Check the URL"
         raise BadInput(f"Cannot open {shown}: {str(error).replace(url, shown).rstrip('.')}. {fix}.") from error
     return FsspecFiles(shown, filesystem, root)
+
+
+def default_store() -> str:
+    return os.environ.get("STEPSAFE_STORE") or "runs"

@@ -7,23 +7,27 @@ one of them sees the other.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from stepsafe.storage.errors import BadInput, StoreError, StoreUnavailable
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreUnavailable
 from stepsafe.storage.history import Entry, Position, position_of
+from stepsafe.storage.processes import known_dead, this_process
+from stepsafe.storage.sealed import read_sealed, seal
 from stepsafe.storage.stream import Stream
 
 if TYPE_CHECKING:
     from stepsafe.storage.store import CheckpointStore
 
 _PIN, _MARK = "pin", "drop"
+_HELD = "held-"
 
 
-def pin(stream: Stream, entry: Entry) -> str:
-    """Pin a checkpoint for good, and return the pin's path."""
-    path = _place(stream, entry, _PIN)
+def pin(stream: Stream, entry: Entry, label: str = "") -> str:
+    """Pin a checkpoint, and return the pin's path."""
+    path = _place(stream, entry, _PIN, label)
     if entry.position in _placed(stream, _MARK) or entry not in stream.listing().entries:
         stream.files.delete(path)
         raise BadInput(f"Step {entry.step} of {stream.label} has just been collected. Choose a later step.")
@@ -38,11 +42,11 @@ def unpin(stream: Stream, entry: Entry) -> int:
 
 
 @contextlib.contextmanager
-def pinned(store: CheckpointStore, entry: Entry) -> Iterator[None]:
+def pinned(store: CheckpointStore, entry: Entry, holder: str = "reader") -> Iterator[None]:
     """Hold a checkpoint while reading it. A store that may only be read is read without a pin."""
     stream, path = store.stream(), None
     try:
-        path = pin(stream, entry)
+        path = pin(stream, entry, f"{_HELD}{holder}-")
     except StoreUnavailable:
         raise
     except StoreError:
@@ -80,10 +84,20 @@ def stale_marks(stream: Stream) -> list[str]:
     return [path for position, paths in marks.items() if position not in present for path in paths]
 
 
-def _place(stream: Stream, entry: Entry, kind: str) -> str:
+def abandoned_holds(stream: Stream) -> list[str]:
+    """The pins of readers that are known to have died. One from another machine stays until it is unpinned."""
+    abandoned = []
+    for path in itertools.chain.from_iterable(_placed(stream, _PIN).values()):
+        with contextlib.suppress(FileNotFoundError, CorruptCheckpoint):
+            if f".{_HELD}" in path.rpartition("/")[2] and known_dead(read_sealed(stream.files, path)):
+                abandoned.append(path)
+    return abandoned
+
+
+def _place(stream: Stream, entry: Entry, kind: str, label: str = "") -> str:
     """Each holder has a file of its own, so that none can take back another's."""
-    path = f"{stream.pins}/{entry.position.name}.{os.urandom(8).hex()}.{kind}"
-    stream.files.publish(path, kind.encode())
+    path = f"{stream.pins}/{entry.position.name}.{label}{os.urandom(8).hex()}.{kind}"
+    stream.files.publish(path, seal(this_process()))
     return path
 
 

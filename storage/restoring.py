@@ -11,6 +11,7 @@ import torch
 
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint
 from stepsafe.storage.history import Entry
+from stepsafe.storage.jax_state import rebuild
 from stepsafe.storage.loading import load_tensors
 from stepsafe.storage.manifest import Contents
 from stepsafe.storage.stream import Stream
@@ -48,7 +49,7 @@ def restore(
         listed = "".join(f"\n  {line}" for line in [*problems[:_MOST_LISTED], *more])
         raise BadInput(f"Step {entry.step} of {stream.label} does not fit the given state, which is unchanged:{listed}")
     loaded = load_tensors(stream, contents, needs.blobs if outline else needs.blobs | needs.tensors, needs.targets)
-    return decode(_Loaded(contents, loaded, outline))
+    return rebuild(into, decode(_Loaded(contents, loaded, outline)))
 
 
 class _Needs:

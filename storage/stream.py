@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
@@ -75,9 +75,10 @@ class Stream:
             self.data_file(name, expected)
         return manifest
 
-    def publish_views(self, contents: Contents) -> None:
+    def publish_views(self, contents: Contents, paths: Iterable[str] | None = None) -> None:
         """Make a checkpoint's views again from the bytes that it holds."""
-        pieces = {path: contents.tensors[each.tensor].pieces for path, each in contents.attachments.items()}
+        wanted = contents.attachments if paths is None else paths
+        pieces = {path: contents.tensors[contents.attachments[path].tensor].pieces for path in wanted}
         names = {piece.file for each in pieces.values() for piece in each}
         data = {name: self.data_file(name, contents.files[name]) for name in names}
         for path, each in pieces.items():

@@ -16,6 +16,7 @@ import torch
 
 from stepsafe.storage.dtypes import DTYPES
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.jax_state import is_jax, to_plain
 from stepsafe.storage.manifest import MOST_DIMENSIONS
 
 DEEPEST = 64
@@ -87,6 +88,8 @@ class Flattened:
         if kind is Shards:
             chunks = [[list(at), self._tensor(part, f"{path}{list(at)}")] for at, part in value.chunks]
             return {"shards": [DTYPE_NAMES[value.dtype], list(value.shape), chunks]}
+        if is_jax(value):
+            return self._encode(to_plain(value), path, depth)
         raise _refusal(path, f"is a {kind.__module__}.{kind.__qualname__}")
 
     def _tensor(self, tensor: torch.Tensor, path: str) -> int:

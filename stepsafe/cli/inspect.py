@@ -1,0 +1,180 @@
+"""The commands that only look: status, ls, show and diff."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
+
+from rich.filesize import decimal
+
+from stepsafe.cli import output
+from stepsafe.cli.output import JsonFlag
+from stepsafe.storage.address import parse_address
+from stepsafe.storage.backends import default_store, open_files
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, suggestion
+from stepsafe.storage.history import Entry
+from stepsafe.storage.job import Job
+from stepsafe.storage.selection import select_checkpoint
+from stepsafe.storage.status import job_status, step_streams
+from stepsafe.storage.store import CheckpointStore
+
+if TYPE_CHECKING:
+    from stepsafe.storage.difference import Difference
+
+_READERS = 8
+_MOST_ROWS = 40
+
+
+def status(job: str, /, *, as_json: JsonFlag = False) -> None:
+    """Show a job's progress and its attempts.
+
+    Example: `stepsafe status runs/cifar`
+
+    Args:
+        job: The job's URL, STORE/NAME.
+    """
+    found = job_status(Job(job)).to_json()
+    if as_json:
+        output.show_json(found)
+        return
+    output.show(f"{found['url']} ({found['kind']}): {found['state']}, {_progress(found)}", style="bold")
+    _show_metrics(found["metrics"])
+    if found["outputs"]:
+        output.show(f"outputs: {len(found['outputs'])} in {found['url']}/outputs")
+    if not (attempts := found["attempts"]):
+        return
+    output.show(
+        f"preemptions: {found['preemptions']}, steps lost: {found['steps_lost']}, "
+        f"time spent saving: {found['saving_seconds']:.2f} s\n"
+    )
+    output.show_table(
+        ["attempt", "started", "host", "from step", "ran", "ended"],
+        [
+            [a["number"], a["started"], a["host"], a["resumed_from"], f"{a['seconds']:.0f} s", a["ended"] or "-"]
+            for a in attempts[-_MOST_ROWS:]
+        ],
+    )
+    if attempts[-1]["error"]:
+        output.show(f"\n{attempts[-1]['error']}", style="red")
+
+
+def ls(store: str | None = None, /, *, as_json: JsonFlag = False) -> None:
+    """List the jobs in a store.
+
+    Example: `stepsafe ls s3://bucket/runs`
+
+    Args:
+        store: A folder or URL. By default STEPSAFE_STORE, or else ./runs.
+    """
+    store = store or default_store()
+    files = open_files(store)
+    with ThreadPoolExecutor(_READERS) as readers:
+        summaries = readers.map(_summary, [f"{store.rstrip('/')}/{name}" for name in files.folders()])
+        jobs = [summary for summary in summaries if summary]
+    if as_json:
+        output.show_json(jobs)
+    elif jobs:
+        rows = [[job["name"], job["kind"], job["state"], job.get("error") or _progress(job)] for job in jobs]
+        output.show_table(["name", "kind", "state", "progress"], rows)
+    else:
+        output.tell(f"There are no jobs in {files.url}.")
+
+
+def show(checkpoint: str, /, *, batch: int | None = None, tensor: str | None = None, as_json: JsonFlag = False) -> None:
+    """Show what one checkpoint holds.
+
+    Example: `stepsafe show runs/digits@500`
+
+    Args:
+        checkpoint: JOB for the newest, or JOB@STEP.
+        batch: Which batch of a generation job, from 0. By default the one in progress, or the last.
+        tensor: Print the values of the tensor with this name.
+    """
+    store, entry = select_checkpoint(checkpoint, batch)
+    if tensor is not None:
+        _show_tensor(store, entry, tensor, as_json)
+        return
+    manifest = store.manifest(entry)
+    contents = manifest.contents
+    tensors = [{"name": t.name, "dtype": t.dtype, "shape": list(t.shape), "bytes": t.size} for t in contents.tensors]
+    size = sum(file.size for file in contents.files.values())
+    if as_json:
+        described = {key: getattr(manifest, key) for key in ("step", "created", "metrics", "metadata", "environment")}
+        where = {"url": store.url, "manifest": store.stream().manifest_path(entry), "final": entry.final}
+        output.show_json({**where, **described, "bytes": size, "tensors": tensors, "tree": contents.tree})
+        return
+    output.show(f"{store.stream().label} at step {entry.step}, saved {manifest.created[:19]}Z", style="bold")
+    output.show(f"{len(tensors)} tensors, {decimal(size)} in {len(contents.files)} files")
+    _show_metrics(manifest.metrics)
+    for title, values in [("metadata", manifest.metadata), ("environment", manifest.environment)]:
+        if values:
+            output.show(f"{title}: " + ", ".join(f"{key} {str(value)[:80]}" for key, value in values.items()))
+    output.show()
+    output.show_table(["tensor", "dtype", "shape", "bytes"], [list(each.values()) for each in tensors[:_MOST_ROWS]])
+    if len(tensors) > _MOST_ROWS:
+        output.show(f"and {len(tensors) - _MOST_ROWS} more; --json lists them all")
+
+
+def diff(first: str, second: str, /, *, as_json: JsonFlag = False) -> int:
+    """Name the tensors that differ between two checkpoints, and by how much. Exits 1 if any do.
+
+    Example: `stepsafe diff runs/digits@400 runs/digits-2`
+
+    Args:
+        first: JOB for the newest, or JOB@STEP. Generation jobs are compared batch by batch.
+        second: The same, for the other side.
+    """
+    found = _differences(first, second)
+    if as_json:
+        output.show_json({"identical": not found, "differences": [asdict(each) for each in found]})
+    elif found:
+        output.show_table(["name", "difference"], [[each.name, each.how] for each in found])
+    else:
+        output.show("identical")
+    return 1 if found else 0
+
+
+def _differences(first: str, second: str) -> list[Difference]:
+    from stepsafe.storage.difference import differences, newest_states
+
+    def states(address: str) -> Any:
+        url, step = parse_address(address)
+        if step is None and len(step_streams(Job(url))) > 1:
+            return newest_states(Job(url))
+        store, _ = select_checkpoint(address)
+        checkpoint = store.load(step)
+        return checkpoint and checkpoint.state
+
+    return list(differences(states(first), states(second)))
+
+
+def _show_tensor(store: CheckpointStore, entry: Entry, name: str, as_json: bool) -> None:
+    from stepsafe.storage.loading import load_tensors
+
+    contents = store.manifest(entry).contents
+    names = [each.name for each in contents.tensors]
+    if name not in names:
+        raise BadInput(f'Step {entry.step} of {store.url} has no tensor "{name}".{suggestion(name, names)}')
+    (values,) = load_tensors(store.stream(), contents, [names.index(name)]).values()
+    if as_json:
+        output.show_json(values.tolist())
+    else:
+        output.show(values)
+
+
+def _summary(url: str) -> dict[str, Any] | None:
+    job = Job(url)
+    try:
+        return job_status(job, with_outputs=False).to_json() if job.identity() else None
+    except (CorruptCheckpoint, NewerFormat) as error:
+        return {"url": job.url, "name": job.name, "kind": None, "state": "unreadable", "error": str(error)}
+
+
+def _progress(status: dict[str, Any]) -> str:
+    return f"step {status['step']}" + ("" if status["total_steps"] is None else f" of {status['total_steps']}")
+
+
+def _show_metrics(metrics: dict[str, float]) -> None:
+    if metrics:
+        output.show("metrics: " + ", ".join(f"{name} {value:.5g}" for name, value in metrics.items()))

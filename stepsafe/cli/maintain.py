@@ -1,0 +1,119 @@
+"""The commands that look after a stored job: verify, gc, pin and rm. None of them claims it."""
+
+from __future__ import annotations
+
+import sys
+from dataclasses import asdict
+from typing import Annotated
+
+from cyclopts import Parameter
+from rich.filesize import decimal
+
+from stepsafe.cli import output
+from stepsafe.cli.output import JsonFlag
+from stepsafe.storage import pins
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.garbage import collect_garbage
+from stepsafe.storage.job import Job
+from stepsafe.storage.removal import ensure_removable, remove_job
+from stepsafe.storage.selection import select_checkpoint
+from stepsafe.storage.stream import MAIN
+from stepsafe.storage.verification import verify_job
+
+
+def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> int:
+    """Recheck every hash of a job's checkpoints, metrics and outputs. Exits 1 if any is wrong.
+
+    Example: `stepsafe verify runs/cifar`
+
+    Args:
+        job: The job's URL, STORE/NAME.
+        repair: Make missing or changed outputs again from their checkpoints.
+    """
+    report = verify_job(Job(job), repair)
+    if as_json:
+        output.show_json({"ok": report.ok, **asdict(report)})
+        return 0 if report.ok else 1
+    for problem in report.damaged:
+        output.show(f"damaged: {problem}", style="red")
+    for path in report.wrong_views:
+        output.show(f"missing or changed: {path} (--repair makes it again)", style="yellow")
+    for path in report.repaired:
+        output.show(f"made again: {path}")
+    output.show(f"{report.checkpoints} checkpoints verify ({report.files} files, {decimal(report.bytes)}).")
+    return 0 if report.ok else 1
+
+
+def gc(job: str, /, *, dry_run: bool = False, as_json: JsonFlag = False) -> None:
+    """Remove expired checkpoints and what killed attempts left. Safe while the job runs.
+
+    Example: `stepsafe gc runs/digits --dry-run`
+
+    Args:
+        job: The job's URL, STORE/NAME.
+        dry_run: Remove nothing; say what would go, and why each checkpoint stays.
+    """
+    collection = collect_garbage(Job(job), dry_run)
+    if as_json:
+        output.show_json({"dry_run": dry_run, **asdict(collection)})
+        return
+    verdicts = [(each, "keep") for each in collection.kept] + [(each, "remove") for each in collection.removed]
+    output.show_table(
+        ["step", "", "because"],
+        [
+            [each.step if each.stream == MAIN else f"{each.stream} {each.step}", action, each.reason]
+            for each, action in sorted(verdicts, key=lambda pair: (pair[0].stream, pair[0].manifest))
+        ],
+    )
+    done = "Would remove" if dry_run else "Removed"
+    output.show(f"{done} {len(collection.removed)} checkpoints and {len(collection.files)} files.")
+
+
+def pin(checkpoint: str, /, *, remove: bool = False, batch: int | None = None, as_json: JsonFlag = False) -> None:
+    """Exempt a checkpoint from retention.
+
+    Example: `stepsafe pin runs/digits@400`
+
+    Args:
+        checkpoint: JOB@STEP, or JOB for the newest.
+        remove: Take away every pin of this checkpoint instead.
+        batch: Which batch of a generation job, from 0.
+    """
+    store, entry = select_checkpoint(checkpoint, batch)
+    if remove:
+        pins.unpin(store.stream(), entry)
+    else:
+        pins.pin(store.stream(), entry)
+    if as_json:
+        output.show_json({"url": store.url, "step": entry.step, "pinned": not remove})
+    else:
+        output.show(f"Step {entry.step} of {store.url} is {'no longer ' * remove}pinned.")
+
+
+def rm(job: str, /, *, yes: Annotated[bool, Parameter(alias="-y")] = False, as_json: JsonFlag = False) -> int:
+    """Delete a job with its checkpoints and outputs, after asking.
+
+    Example: `stepsafe rm runs/cifar`
+
+    Args:
+        job: The job's URL, STORE/NAME.
+        yes: Do not ask.
+    """
+    target = Job(job)
+    ensure_removable(target)
+    if not yes and not _confirmed(f"Delete {target.url}, with its checkpoints and outputs? [y/N]"):
+        output.tell("Nothing was removed.")
+        return 1
+    left = remove_job(target)
+    if as_json:
+        output.show_json({"removed": target.url, "left": left})
+    else:
+        output.show(f"Removed {target.url}." + (f" Left what is not the job's: {', '.join(left)}" if left else ""))
+    return 0
+
+
+def _confirmed(question: str) -> bool:
+    output.tell(question)
+    if not (answer := sys.stdin.readline()):
+        raise BadInput("Nobody answered, so nothing was removed. Pass --yes to remove without asking.")
+    return answer.strip().lower() in ("y", "yes")

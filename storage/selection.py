@@ -1,0 +1,35 @@
+"""From what a person typed to one checkpoint."""
+
+from __future__ import annotations
+
+from stepsafe.storage.address import parse_address
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.history import Entry
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import standing, step_streams
+from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.stream import MAIN
+
+
+def select_store(job: Job, batch: int | None = None) -> CheckpointStore:
+    """A generation job has a stream for each batch. By default it is the one in progress, or else the last."""
+    streams = step_streams(job)
+    if batch is not None:
+        if (name := f"batch-{batch:05d}") not in streams:
+            raise BadInput(f"{job.url} has no checkpoints of batch {batch}. Batches count from 0.")
+    elif not streams or MAIN in streams:
+        name = MAIN
+    else:
+        name = newest[0].name if (newest := standing(job).newest) else streams[-1]
+    return CheckpointStore(job, stream=name)
+
+
+def select_checkpoint(address: str, batch: int | None = None) -> tuple[CheckpointStore, Entry]:
+    """`JOB@STEP`, or the newest checkpoint of `JOB` whose manifest verifies. No tensor is read."""
+    url, step = parse_address(address)
+    store = select_store(Job(url), batch)
+    stream = store.stream()
+    found = stream.newest(lambda entry: (entry, stream.manifest(entry)), step)
+    if found is None:
+        raise BadInput(f"{store.url} has no checkpoint yet. `stepsafe status` shows how far it is.")
+    return store, found[0]

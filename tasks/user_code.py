@@ -25,7 +25,7 @@ def split_reference(reference: str) -> tuple[str, str]:
 def load_function(reference: str) -> Callable[..., Any]:
     """Import the file or module and return the function. Errors in the user's own code pass through."""
     source, name = split_reference(reference)
-    module = _import_file(Path(source)) if source.endswith(".py") else _import_module(source)
+    module = _import_file(existing_file(source)) if source.endswith(".py") else _import_module(source)
     function: Callable[..., Any] | None = getattr(module, name, None)
     if function is None:
         known = [key for key, value in vars(module).items() if callable(value)]
@@ -52,10 +52,14 @@ def _import_module(name: str) -> ModuleType:
         ) from None
 
 
-def _import_file(path: Path) -> ModuleType:
-    path = path.expanduser().resolve()
+def existing_file(name: str) -> Path:
+    path = Path(name).expanduser().resolve()
     if not path.is_file():
         raise BadInput(f"{path} does not exist. The file must be on the machine that runs the job.")
+    return path
+
+
+def _import_file(path: Path) -> ModuleType:
     # As for `python file.py`: its neighbours can be imported, and loader workers can find its classes.
     if str(path.parent) not in sys.path:
         sys.path.insert(0, str(path.parent))

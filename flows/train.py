@@ -1,0 +1,13 @@
+"""The training flow."""
+
+from prefect import flow
+
+from stepsafe.flows.report import FlowResult, run_as_flow, run_name
+from stepsafe.flows.training_tasks import run_training
+from stepsafe.tasks.specs.train import TrainJob
+
+
+@flow(name="train", flow_run_name=run_name, persist_result=False)
+def train(job: TrainJob) -> FlowResult:
+    """Train a model. Running the same job again resumes it, and ends with the weights of an undisturbed run."""
+    return run_as_flow(run_training, job)

@@ -1,0 +1,98 @@
+"""`fork`, `rewind` and `stop`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from stepsafe.cli.output import JsonFlag, show, show_json
+from stepsafe.storage.address import parse_address
+from stepsafe.storage.attempts import request_stop
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.job import Job
+
+_REPEATED = Parameter(consume_multiple=False, json_list=False)
+
+
+def fork(
+    job: str,
+    new_job: str,
+    /,
+    *,
+    overrides: Annotated[Sequence[str], _REPEATED, Parameter(name="--set")] = (),
+    reset: Annotated[Sequence[str], _REPEATED] = (),
+    as_json: JsonFlag = False,
+) -> None:
+    """Branch a training job from one of its checkpoints. The new job does not depend on the old one.
+
+    Example: `stepsafe fork runs/digits@300 runs/digits-slow --set parameters.learning_rate=5e-4`
+
+    Parameters
+    ----------
+    job
+        JOB, or JOB@STEP for a step other than the newest.
+    new_job
+        The URL of the new job.
+    overrides
+        KEY=VALUE: change seed, parameters.NAME or config.NAME.
+    reset
+        A tracked name, such as optimizer, that starts anew.
+    """
+    from stepsafe.tasks.training import branching
+
+    url, step = parse_address(job)
+    forked = branching.fork(Job(url), step, Job(new_job), list(overrides), list(reset))
+    if as_json:
+        show_json({"url": forked.job.url, "step": forked.step, "definition": forked.definition})
+        return
+    show(f"Forked step {forked.step} to {forked.job.url}.")
+    if "recipe" not in forked.definition:
+        show("To train it, run your script on that URL. Its optimizer's and scheduler's settings will apply.")
+        return
+    store, _, name = forked.job.url.rpartition("/")
+    settings = [word for setting in (f"name={name}", *overrides) for word in ("--set", setting)]
+    show(f"To train it: {shlex.join(['stepsafe', 'run', 'FILE', '--store', store, *settings])}")
+
+
+def rewind(job: str, /, *, as_json: JsonFlag = False) -> None:
+    """Make a training job go on from an earlier step. Later checkpoints and metrics are dropped: to keep them, fork.
+
+    Example: `stepsafe rewind runs/digits@300`
+
+    Parameters
+    ----------
+    job
+        JOB@STEP. If the job is running, it stops.
+    """
+    from stepsafe.tasks.training import branching
+
+    url, step = parse_address(job)
+    if step is None:
+        raise BadInput(f"Say which step to go back to: `stepsafe rewind {shlex.quote(url)}@STEP`.")
+    branching.rewind(rewound := Job(url), step)
+    if as_json:
+        show_json({"url": rewound.url, "step": step})
+    else:
+        show(f"{rewound.url} is back at step {step}. Run it again to go on from there.")
+
+
+def stop(job: str, /, *, as_json: JsonFlag = False) -> None:
+    """Have a job save and pause after its current step, wherever it runs. Running it again goes on from there.
+
+    Example: `stepsafe stop s3://bucket/runs/digits`
+
+    Parameters
+    ----------
+    job
+        The job's URL.
+    """
+    found = Job(job)
+    found.require()
+    asked = request_stop(found)
+    if as_json:
+        show_json({"url": found.url, "asked": asked})
+    else:
+        show(f"{found.url} will save and pause in a few seconds." if asked else f"{found.url} is not running.")

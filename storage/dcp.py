@@ -1,0 +1,249 @@
+"""A storage writer and reader for torch.distributed.checkpoint, with atomic commits, hashes, fencing and no pickle.
+
+dcp.save(state, storage_writer=StepsafeWriter("s3://bucket/runs/mine", step, keep_last=3))
+dcp.load(state, storage_reader=StepsafeReader("s3://bucket/runs/mine"))
+"""
+
+from __future__ import annotations
+
+import io
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
+from torch.distributed.checkpoint.planner import LoadItemType, WriteItem
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
+
+from stepsafe.storage.chunks import chunks_by_path
+from stepsafe.storage.committer import Commit
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.history import Entry, Position
+from stepsafe.storage.job import Identity
+from stepsafe.storage.ranks import Ranks, newest_together
+from stepsafe.storage.resharding import for_planner, perform
+from stepsafe.storage.retention import Retention
+from stepsafe.storage.sharding import merge
+from stepsafe.storage.staging import Snapshot, Stager
+from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.stream import Stream
+from stepsafe.storage.tree import Shards
+from stepsafe.storage.writer import Writer
+
+_RANK_TIMEOUT = 1800
+
+
+class _Coordinator(Writer):
+    """Kept for the life of the process: a claim for every save would let a stale process take the job back."""
+
+    others: list[Snapshot]
+    saving = False
+
+    def _finish(self, commit: Commit, make_durable: Callable[[], Snapshot], began: float) -> Entry:
+        return super()._finish(commit, lambda: merge(make_durable(), self.others), began)
+
+    @property
+    def next_position(self) -> Position:
+        return Position(self.claim.attempt, self._sequence + 1)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a rank's files go."""
+
+    identity: Identity
+    position: Position
+    rank: int
+
+
+_coordinators: dict[str, _Coordinator] = {}
+_stagers: dict[str, tuple[tuple[str, int], Stager]] = {}
+_resumed_from: dict[str, Entry] = {}
+
+
+def _done(value: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(value)
+    return future
+
+
+class StepsafeWriter(dcp.StorageWriter):
+    """Saves one step of the job at `url`. A process claims the job with its first save, which stops earlier writers."""
+
+    def __init__(
+        self,
+        url: str | os.PathLike[str],
+        step: int,
+        *,
+        metrics: Mapping[str, float] | None = None,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Mapping[str, Any] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._url, self._options = os.fspath(url), storage_options
+        self._step, self._metrics = step, metrics
+        self._retention = Retention.of(keep_last, keep_every, keep_best)
+
+    def _store(self) -> CheckpointStore:
+        return CheckpointStore(self._url, storage_options=self._options)
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        self._url = os.fspath(checkpoint_id or self._url)
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return True
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        if not kwargs.get("use_collectives", True):
+            raise BadInput("One manifest commits all ranks' files, so StepsafeWriter needs use_collectives=True.")
+
+    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+        writer = self._coordinator()
+        writer.saving = True
+        identity, position = writer.claim.stream.identity, writer.next_position
+        return [replace(plan, storage_data=_Place(identity, position, rank)) for rank, plan in enumerate(plans)]
+
+    def _coordinator(self) -> _Coordinator:
+        store = self._store()
+        if earlier := _coordinators.get(store.url):
+            earlier.claim.fence()
+            if not earlier.saving:
+                return earlier
+        # After a save that broke off, its file names must never be used again, so that takes a new claim.
+        with store.writer() as claimed:
+            stream = claimed.claim.stream
+            writer = _Coordinator(claimed.claim, self._retention, Stager(stream.files, stream.data))
+        if (entry := _resumed_from.pop(store.url, None)) in writer.history:
+            writer.continue_from(entry)
+        _coordinators[store.url] = writer
+        return writer
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        shards: dict[str, Shards] = {}
+        results = []
+        for item in plan.items:
+            if item.tensor_data is None:
+                results.append(WriteResult(item.index, 0, _plain_value(item, planner)))
+            elif isinstance(tensor := planner.resolve_data(item), torch.Tensor) and tensor.numel():
+                whole = Shards(tuple(item.tensor_data.size), tensor.dtype, [])
+                shards.setdefault(item.index.fqn, whole).chunks.append(
+                    (item.tensor_data.chunk.offsets, tensor.detach())
+                )
+        place: _Place = plan.storage_data
+        stager = self._stager(place)
+        snapshot = stager.stage(stager.describe(shards), f"{place.position.name}-r{place.rank}")()
+        return _done([*results, WriteResult(dcp.metadata.MetadataIndex(""), snapshot.bytes_written, snapshot)])
+
+    def _stager(self, place: _Place) -> Stager:
+        """One for each claim, since a save may share files only with the one before it."""
+        store, claim = self._store(), (place.identity.id, place.position.attempt)
+        if store.url not in _stagers or _stagers[store.url][0] != claim:
+            stream = Stream(store.job, place.identity)
+            _stagers[store.url] = claim, Stager(stream.files, stream.data)
+        return _stagers[store.url][1]
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        values = {result.index.fqn: result.storage_data for each in results for result in each[:-1]}
+        flat = {
+            name: Shards(tuple(each.size), each.properties.dtype, [])
+            if isinstance(each, dcp.TensorStorageMetadata)
+            else values[name]
+            for name, each in metadata.state_dict_metadata.items()
+        }
+        writer = _coordinators[self._store().url]
+        writer.others = [each[-1].storage_data for each in results]
+        state = unflatten_state_dict(flat, metadata.planner_data) if metadata.planner_data else flat
+        writer.save(self._step, state, metrics=self._metrics)
+        writer.wait()
+        writer.saving = False
+
+
+def _plain_value(item: WriteItem, planner: dcp.SavePlanner) -> Any:
+    if isinstance(planner, dcp.DefaultSavePlanner):
+        return planner.lookup_object(item.index)
+    pickled: Any = planner.resolve_data(item)
+    return torch.load(io.BytesIO(pickled.getvalue()), weights_only=True)
+
+
+class StepsafeReader(dcp.StorageReader):
+    """Reads the given step, or the newest checkpoint that verifies. `step` is then None if nothing was ever saved.
+
+    Without a step, every rank must make one: they check a share of the files each, and agree.
+    """
+
+    def __init__(
+        self, url: str | os.PathLike[str], step: int | None = None, *, storage_options: Mapping[str, Any] | None = None
+    ) -> None:
+        self._store = CheckpointStore(url, storage_options=storage_options)
+        self._entry = self._newest() if step is None else self._store.stream().find(self._store.history(), step)
+        self.step = self._entry.step if self._entry else None
+
+    def _newest(self) -> Entry | None:
+        ranks = Ranks(_RANK_TIMEOUT)
+
+        def verify_share(entry: Entry) -> None:
+            for name, file in list(self._store.manifest(entry).contents.files.items())[ranks.rank :: ranks.size]:
+                self._store.stream().data_file(name, file)
+
+        try:
+            entry = newest_together(self._store, ranks, verify_share)
+        finally:
+            ranks.close()
+        if entry is not None:
+            _resumed_from[self._store.url] = entry  # so that a damaged newer one leaves the history
+        return entry
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id:
+            raise BadInput("StepsafeReader has its URL and step already. Leave out checkpoint_id.")
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return True
+
+    def read_metadata(self) -> dcp.Metadata:
+        if self._entry is None:
+            raise BadInput(f"{self._store.url} has no checkpoint. Load only if the reader's `step` is not None.")
+        self._values, paths = flatten_state_dict(self._store.outline(self._entry).state)
+        self._contents = self._store.manifest(self._entry).contents
+        self._stored = chunks_by_path(self._contents)
+        described: dict[str, Any] = {
+            name: for_planner(self._contents, self._stored[name])
+            if name in self._stored
+            else dcp.BytesStorageMetadata()
+            for name in self._values
+        }
+        return dcp.Metadata(described, planner_data=paths)
+
+    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        reads = []
+        for item in plan.items:
+            name = item.storage_index.fqn
+            if item.type == LoadItemType.BYTE_IO:
+                # The planner takes only a pickle. This one is made here, from plain values, and never stored.
+                torch.save(self._values[name], pickled := io.BytesIO())
+                planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
+            else:
+                reads.append((self._stored[name], item, planner.resolve_tensor(item).detach()))
+        perform(self._store.stream(), self._contents, reads)
+        for _, item, tensor in reads:
+            planner.commit_tensor(item, tensor)
+        return _done(None)

@@ -1,0 +1,85 @@
+"""What rank 0 tells the outside: the attempt's record, the copies of the metrics, and the mirror."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from stepsafe.storage import CheckpointStore
+from stepsafe.storage.attempts import Attempt, set_goal
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, Superseded
+from stepsafe.storage.history import Entry
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import job_status
+from stepsafe.tasks.training.metrics import Row
+from stepsafe.tasks.training.trackers import Copy, MetricCopies
+
+_VIEWS_COMPLETE = "views-complete"
+
+
+class Bookkeeping:
+    def __init__(
+        self,
+        store: CheckpointStore,
+        stack: ExitStack,
+        total_steps: int,
+        mirror: str | None,
+        details: Mapping[str, Any],
+    ) -> None:
+        self._store = store
+        self._stack = stack
+        self._mirror = None
+        self._copies: MetricCopies | None = None
+        if mirror is not None:
+            from stepsafe.tasks.transfer.mirror import Mirror
+
+            # Entered first, so that its last copy has the attempt's ending.
+            self._mirror = stack.enter_context(Mirror(store.job, mirror))
+        set_goal(store.job, total_steps)
+        self.attempt: Attempt = stack.enter_context(Attempt.begin(store.job, details=dict(details)))
+        stack.callback(self._close_copies)
+
+    def go_on_from(self, entry: Entry | None, trackers: Sequence[type[Copy]]) -> None:
+        if entry is not None:
+            with suppress(CorruptCheckpoint):  # a lost picture is no reason to stop
+                self._store.publish_views(entry)  # the last attempt may have died between its commit and these
+        self._copies = MetricCopies(self._store.job, self._store.log(entry) if entry else [], trackers)
+
+    def committed(self, rows: list[Row]) -> None:
+        if self._copies is not None:
+            self._copies.committed(rows)
+        if self._mirror is not None:
+            self._mirror.poke()
+
+    def finished(self) -> None:
+        self._close_copies()
+        self._store.job.records.put(_VIEWS_COMPLETE, self._store.history()[-1].name)
+
+    def _close_copies(self) -> None:
+        copies, self._copies = self._copies, None
+        if copies is not None:
+            copies.close()
+
+
+def complete_views(store: CheckpointStore, final: Entry, trackers: Sequence[type[Copy]]) -> None:
+    """For a job that was killed just after its final commit. A store that may only be read is left as it is."""
+    if store.job.records.get(_VIEWS_COMPLETE) != final.name:
+        with suppress(StoreError, CorruptCheckpoint):
+            store.publish_views(final)
+            MetricCopies(store.job, store.log(final), trackers).close()
+            store.job.records.put(_VIEWS_COMPLETE, final.name)
+
+
+def record_early_failure(job: Job, error: BaseException) -> None:
+    """A failure before the first step shows in `status`, and lets a job with nothing saved be defined anew.
+
+    It leaves no mark on a job that is running or finished, nor does a refusal on one that has checkpoints.
+    """
+    if not isinstance(error, Exception) or isinstance(error, Paused | Superseded | StoreError):
+        return
+    with suppress(StepsafeError):
+        refused = isinstance(error, BadInput) and CheckpointStore(job).history()
+        if not refused and job_status(job, with_outputs=False).state not in ("running", "finished"):
+            with Attempt.begin(job) as attempt:
+                attempt.end(error)

@@ -1,0 +1,121 @@
+"""Going on from an earlier checkpoint: under a new name (fork), or in place (rewind)."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from typing import Any, NamedTuple
+
+from stepsafe.storage import Checkpoint, CheckpointStore
+from stepsafe.storage.attempts import Attempt, set_goal
+from stepsafe.storage.errors import BadInput, Paused, suggestion
+from stepsafe.storage.history import Entry
+from stepsafe.storage.job import JOB_FILE, Identity, Job
+from stepsafe.storage.pins import pinned
+from stepsafe.tasks.recipes import BUILT_IN
+from stepsafe.tasks.specs.job_file import apply_override, validate
+from stepsafe.tasks.specs.train import TrainJob
+from stepsafe.tasks.training.metrics import Row
+from stepsafe.tasks.training.notes import RANKS, Notes
+from stepsafe.tasks.training.trackers import MetricCopies
+
+# The copy streams through this much memory, beside the state itself.
+_STAGING_BYTES = 128 << 20
+
+
+class Fork(NamedTuple):
+    job: Job
+    step: int
+    definition: dict[str, Any]
+
+
+def fork(source: Job, step: int | None, target: Job, overrides: Sequence[str] = (), reset: Sequence[str] = ()) -> Fork:
+    """The new job gets its own copy of the checkpoint and the metrics, so it outlives its parent."""
+    identity, store = _training_job(source), CheckpointStore(source)
+    definition = _overridden(identity.definition, overrides)
+    if target.identity() is not None and not _is_unfinished_fork(target):
+        raise BadInput(f"There is a job at {target.url} already. Choose another name, or remove it with `stepsafe rm`.")
+    checkpoint, rows = _read(store, step)
+    notes = Notes.of(checkpoint.metadata)
+    for name in reset:
+        if name not in notes.kinds:
+            known = ", ".join(notes.kinds)
+            raise BadInput(f'--reset: {source.url} tracks no "{name}".{suggestion(name, notes.kinds)} It has: {known}.')
+    state = {name: value for name, value in checkpoint.state.items() if name not in reset}
+    for own in state.get(RANKS, {}).values():
+        for name in reset:
+            own.pop(name, None)
+    notes = replace(notes, forked=True, reset=sorted({*notes.reset, *reset}))
+    lineage = {"job": source.url, "id": identity.id, "step": checkpoint.step, "set": overrides, "reset": reset}
+
+    if stale := target.identity():
+        target.files.delete(JOB_FILE)
+        target.files.delete_tree(stale.folder)
+    target.identify("train", definition, lambda: identity.resolved | {"forked_from": lineage})
+    _commit(target, replace(checkpoint, state=state, metadata=checkpoint.metadata | {"run": asdict(notes)}), rows)
+    return Fork(target, checkpoint.step, definition)
+
+
+def rewind(job: Job, step: int) -> None:
+    """Commit that step again as the newest. Later checkpoints and their metrics leave the history."""
+    _training_job(job)
+    checkpoint, rows = _read(CheckpointStore(job), step)
+    _commit(job, checkpoint, rows, in_place=True)
+
+
+def _training_job(job: Job) -> Identity:
+    identity = job.require()
+    if identity.kind != "train":
+        advice = " Train it for a step first." if identity.kind == "import" else ""
+        raise BadInput(f'{job.url} is a job of kind "{identity.kind}". Only training can be forked or rewound.{advice}')
+    return identity
+
+
+def _is_unfinished_fork(job: Job) -> bool:
+    identity = job.identity()
+    return identity is not None and "forked_from" in identity.resolved and not CheckpointStore(job).history()
+
+
+def _read(store: CheckpointStore, step: int | None) -> tuple[Checkpoint, list[Row]]:
+    def read(entry: Entry) -> tuple[Checkpoint, list[Row]]:
+        with pinned(store, entry):
+            return store.read(entry), store.log(entry)
+
+    if (found := store.stream().newest(read, step)) is None:
+        raise BadInput(f"{store.url} has no checkpoint yet.")
+    return found
+
+
+def _commit(job: Job, checkpoint: Checkpoint, rows: list[Row], in_place: bool = False) -> None:
+    with Attempt.begin(job, details={"rewound_to" if in_place else "forked_at": checkpoint.step}) as attempt:
+        with CheckpointStore(job).writer(max_staging_bytes=_STAGING_BYTES) as writer:
+            writer.continue_from(checkpoint.entry if in_place else None)
+            log = [] if in_place else rows
+            writer.save(
+                checkpoint.step, checkpoint.state, metrics=checkpoint.metrics, metadata=checkpoint.metadata, log=log
+            )
+        set_goal(job, Notes.of(checkpoint.metadata).total_steps or None)
+        MetricCopies(job, rows).close()
+        attempt.end(Paused("", checkpoint.step, "stop"))
+
+
+def _overridden(definition: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:
+    changed = copy.deepcopy(definition)
+    for override in overrides:
+        key = apply_override(changed, override)[0]
+        if key not in definition:
+            inner = next((name for name in ("parameters", "config") if name in definition), "")
+            raise BadInput(
+                f'--set: "{key}" is not part of what defines this job, which is: {", ".join(definition)}. '
+                f"For a parameter, write --set {inner}.{override}."
+            )
+    if "recipe" not in changed:
+        return changed
+    spec = validate(TrainJob, changed | {"name": "fork"}, folder=os.getcwd(), place=lambda _: "--set")
+    if definition["recipe"] in BUILT_IN:
+        for name in ("model", "revision"):
+            if spec.recipe != definition["recipe"] or spec.parameters[name] != definition["parameters"][name]:
+                raise BadInput("A fork keeps its parent's weights, so it cannot take another recipe or base model.")
+    return spec.definition()

@@ -40,7 +40,7 @@ _KINDS = {
         "stepsafe.flows.generation_tasks:plan_generation",
         "stepsafe.flows.generation_tasks:run_generation",
         "stepsafe.flows.generate:generate",
-        preload=("diffusers:DiffusionPipeline",),
+        preload=("stepsafe.tasks.generation.worker",),
     ),
     "train": Kind(
         "stepsafe.flows.training_tasks:plan_training",

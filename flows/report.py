@@ -101,7 +101,7 @@ def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outc
                 with live_view(run, job.url, on_cancel=runner.stop) as view, runner:
                     outcome = work(job, runner)
                     view.pictures = outcome.pictures
-                get_run_logger().info("%s The outputs are in %s", outcome.message, outcome.outputs_url)
+                get_run_logger().info("%s", outcome.message)
                 return outcome
             except asyncio.CancelledError:
                 # Prefect's way to end a scheduled run whose lease it cannot renew. The store fences the job anyway.

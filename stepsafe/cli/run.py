@@ -58,7 +58,8 @@ def run(
         show_json({**_status(spec), "outputs_url": outcome.outputs_url})
     else:
         show(outcome.message)
-        show(f"The outputs are in {outcome.outputs_url}")
+        if outcome.outputs_url not in outcome.message:
+            show(f"The outputs are in {outcome.outputs_url}")
 
 
 @contextmanager

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import codecs
 import json
 import re
 import tomllib
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,6 +13,7 @@ from ruamel.yaml import YAML, MappingNode, Node, SequenceNode, YAMLError
 from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.tasks.text_files import LineProblem, decode
 
 # A job travels as a flow's parameters, which Prefect limits to 512 KB.
 MAX_BYTES = 256 * 1024
@@ -43,6 +42,8 @@ def read_document(path: Path) -> Document:
     parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), parse_yaml)
     try:
         return parse(_read_text(path))
+    except LineProblem as error:
+        raise BadInput(f"{path}, {error}") from None
     except Malformed as error:
         raise BadInput(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
 
@@ -57,12 +58,7 @@ def _read_text(path: Path) -> str:
         raise Malformed(f"cannot be read as a job file: {error.strerror}") from None
     if len(data) > MAX_BYTES:
         raise Malformed(f"a job file may hold {MAX_BYTES // 1024} KB. Put a long list of prompts in a file of its own.")
-    encodings = ["utf-16"] if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else ["utf-8-sig", "cp1252"]
-    for encoding in encodings:
-        with suppress(UnicodeDecodeError):
-            if "\0" not in (text := data.decode(encoding)):
-                return re.sub(r"\r\n?", "\n", text)
-    raise Malformed("this is not a text file. Save the job as YAML, TOML or JSON, in UTF-8.")
+    return decode(data)
 
 
 def parse_yaml(text: str) -> Document:

@@ -29,6 +29,9 @@ def job_schema() -> dict[str, Any]:
     jobs = {kind: spec_class(kind) for kind in KINDS}
     models: list[type[BaseModel]] = [*jobs.values(), *(recipe.parameters for recipe in BUILT_IN.values())]
     references, definitions = models_json_schema([(model, "validation") for model in models])
+    for section in definitions["$defs"].values():
+        if section.get("type") == "object" and "required" not in section:
+            section["type"] = ["object", "null"]  # a heading with every line under it commented out
     for job in jobs.values():
         definitions["$defs"][job.__name__]["properties"]["$schema"] = {"type": "string"}
 

@@ -97,7 +97,7 @@ def test_anchors_and_merges():
         (GENERATE + "count: !!python/name:os.getpid ''", ".yaml", "line 4: the YAML tag"),
         ("kind: genrate", ".yaml", 'line 1: kind must be "generate" or "train". Did you mean "generate"?'),
         ("", ".yaml", "a job file holds keys and values"),
-        (b"\x89PNG\0\0", ".yaml", "not a text file"),
+        (b"\x89PNG\r\n\x1a\n\0", ".yaml", "this is not text"),
         ("#" * (MAX_BYTES + 1), ".yaml", "may hold 256 KB"),
         ("a: " + "[" * 100_000, ".yaml", "nested more than 32"),
         ("[" * 100_000, ".json", "nested more than 32"),

@@ -24,6 +24,14 @@ def is_array(value: object) -> bool:
     return isinstance(value, torch.Tensor | np.ndarray)
 
 
+def as_tensor(array: torch.Tensor | np.ndarray) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
+    if array.dtype.name == "bfloat16":  # JAX's extension of NumPy, which torch does not know
+        return torch.from_numpy(np.array(array).view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(np.array(array))
+
+
 def is_ema(name: object) -> bool:
     return re.search(r"(?:^|[^a-z])ema(?:$|[^a-z])", str(name).lower()) is not None
 
@@ -34,10 +42,6 @@ def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, .
             yield from leaves(value, (*path, key))
     else:
         yield path, tree
-
-
-def dotted(path: tuple[Any, ...]) -> str:
-    return ".".join(map(str, path))
 
 
 def unwrapped_names(names: Collection[str]) -> dict[str, str]:
@@ -121,3 +125,16 @@ def lacking(state: dict[Any, Any]) -> list[str]:
     }
     absent = [what for what, pattern in _NEEDED_FOR_EXACT.items() if not any(re.search(pattern, n) for n in names)]
     return [*absent, "the order of the data and the position in it"]
+
+
+def lookup(tree: Any, path: str) -> Any:
+    """The part at a dotted path, or None. A state dict's own keys hold dots, so a path may also be their prefix."""
+    if not path:
+        return tree
+    if not isinstance(tree, Mapping | list | tuple):
+        return None
+    items = {str(key): value for key, value in (tree.items() if isinstance(tree, Mapping) else enumerate(tree))}
+    for key, value in items.items():
+        if path == key or path.startswith(f"{key}."):
+            return lookup(value, path[len(key) + 1 :])
+    return {key[len(path) + 1 :]: value for key, value in items.items() if key.startswith(f"{path}.")} or None

@@ -1,0 +1,164 @@
+"""The training loop that both recipes share: AdamW, a schedule, clipping, mixed precision, an EMA and sample grids."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch.distributed.fsdp import FSDPModule
+
+from stepsafe.tasks.recipes.images import ImageFolder
+from stepsafe.tasks.recipes.parameters import RecipeParameters
+from stepsafe.tasks.training.run import Run
+from stepsafe.tasks.transfer.weights import DTYPES
+
+Loss = Callable[[torch.nn.Module, dict[str, Any]], torch.Tensor]
+
+
+class MovingAverage:
+    """An exponential moving average of a model's trainable parameters, by name."""
+
+    def __init__(self, model: torch.nn.Module, decay: float) -> None:
+        self.decay = decay
+        self.updates = 0
+        self._model = model
+        self._live = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+        self._average = {name: parameter.detach().clone() for name, parameter in self._live.items()}
+
+    @torch.no_grad()
+    def update(self) -> None:
+        # The decay starts at zero, so that a short run is not dominated by the weights that it began with.
+        decay = min(self.decay, self.updates / (self.updates + 9))
+        torch._foreach_lerp_(list(self._average.values()), list(self._live.values()), 1 - decay)
+        self.updates += 1
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        _reshard(self._model)
+        for name, live in self._live.items():
+            spare = live.clone()
+            live.copy_(self._average[name])
+            self._average[name].copy_(spare)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"updates": self.updates, "weights": dict(self._average)}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.updates = state["updates"]
+        for name, average in self._average.items():
+            average.copy_(state["weights"][name])
+
+
+def _reshard(model: torch.nn.Module) -> None:
+    """After a forward pass with no backward, FSDP keeps whole copies that would hide a change to the shards."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def rate_factor(settings: RecipeParameters, step: int) -> float:
+    if step < settings.warmup_steps:
+        return (step + 1) / settings.warmup_steps
+    done = min(1.0, (step - settings.warmup_steps) / max(1, settings.total_steps - settings.warmup_steps))
+    return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[settings.lr_schedule]
+
+
+def autocast(settings: RecipeParameters, device: torch.device) -> AbstractContextManager[Any]:
+    return nullcontext() if settings.precision == "fp32" else torch.autocast(device.type, DTYPES[settings.precision])
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For drawing initial weights that are the same on every rank, whatever was loaded before."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def sample_generators(batch: dict[str, Any]) -> list[torch.Generator]:
+    """Noise belongs to a sample rather than to a rank, so that the number of ranks does not change the result."""
+    return [torch.Generator().manual_seed(seed) for seed in batch["seed"].tolist()]
+
+
+def draw_timesteps(generators: list[torch.Generator], count: int) -> torch.Tensor:
+    return torch.stack([torch.randint(count, (), generator=generator) for generator in generators])
+
+
+def denoising_target(scheduler: Any, clean: torch.Tensor, noise: torch.Tensor, timesteps: torch.Tensor) -> torch.Tensor:
+    if scheduler.config.prediction_type == "v_prediction":
+        velocity: torch.Tensor = scheduler.get_velocity(clean, noise, timesteps)
+        return velocity
+    return clean if scheduler.config.prediction_type == "sample" else noise
+
+
+def grid_path(step: int) -> str:
+    return f"samples/step-{step:06}.png"
+
+
+def fit(
+    run: Run, settings: RecipeParameters, model: Any, images: ImageFolder, loss_of: Loss, draw_grid: Callable[[], bytes]
+) -> None:
+    """Train the parameters of `model` that require gradients. The others are not stored."""
+    if settings.gradient_checkpointing:
+        model.enable_gradient_checkpointing()
+    parallel = run.parallelize(model.train())
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=settings.learning_rate, weight_decay=settings.weight_decay)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(rate_factor, settings))
+    scaler = torch.amp.GradScaler(run.device.type, enabled=settings.precision == "fp16")
+    ema = MovingAverage(model, settings.ema_decay) if settings.ema_decay else None
+    optional: dict[str, Any] = {"ema": ema, "scaler": scaler if scaler.is_enabled() else None}
+    run.track(
+        model=parallel,
+        optimizer=optimizer,
+        scheduler=scheduler,
+        omit=[parameter for parameter in model.parameters() if not parameter.requires_grad],
+        **{name: value for name, value in optional.items() if value is not None},
+    )
+    for step in run.steps(
+        settings.total_steps,
+        data=images,
+        batch_size=settings.batch_size,
+        accumulate=settings.accumulate,
+        workers=settings.workers,
+    ):
+        total = torch.zeros((), device=run.device)
+        for batch in step.batches:
+            loss = loss_of(parallel, batch) * step.weight / len(step.batches)
+            scaler.scale(loss).backward()
+            total += loss.detach()
+        if settings.max_grad_norm is not None:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(trainable, settings.max_grad_norm)
+        run.log(loss=total, learning_rate=scheduler.get_last_lr()[0])
+        scaler.step(optimizer)
+        scaler.update()
+        scheduler.step()
+        optimizer.zero_grad()
+        if ema:
+            ema.update()
+        if settings.sample_every and step.every(settings.sample_every):
+            _publish_grid(run, model, ema, draw_grid, step.index + 1)
+
+
+def _publish_grid(run: Run, model: Any, ema: MovingAverage | None, draw_grid: Callable[[], bytes], step: int) -> None:
+    if run.rank > 0 and not isinstance(model, FSDPModule):
+        return
+    with run.evaluating(), ema.applied() if ema else nullcontext():
+        model.eval()
+        run.publish(grid_path(step), draw_grid())
+        model.train()
+    _reshard(model)

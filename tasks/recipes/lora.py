@@ -1,0 +1,179 @@
+"""The `lora` recipe: low-rank adapters for Stable Diffusion, SDXL or Flux. Only the adapters are stored."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import safetensors.torch
+import torch
+from huggingface_hub import cached_assets_path
+from peft import LoraConfig
+from torch.nn.functional import mse_loss
+
+from stepsafe.storage.backends import open_files
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.job import Job
+from stepsafe.storage.sealed import json_digest
+from stepsafe.tasks.recipes import loop
+from stepsafe.tasks.recipes.base_model import BaseModel
+from stepsafe.tasks.recipes.families import FAMILIES, Embeddings, StableDiffusion
+from stepsafe.tasks.recipes.grid import grid_png, publish_final_grid
+from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
+from stepsafe.tasks.recipes.parameters import LoraParameters
+from stepsafe.tasks.training.run import Run
+from stepsafe.tasks.transfer.selection import newest_weights
+from stepsafe.tasks.transfer.weights import DTYPES
+
+log = logging.getLogger(__name__)
+
+_TEXT_PARTS = ("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2")
+_DEFAULT_SAMPLES = 4
+
+
+def resolve(parameters: dict[str, Any]) -> dict[str, Any]:
+    settings = LoraParameters(**parameters)
+    return {"model": BaseModel.pin(settings.model, settings.revision)}
+
+
+def prepare(url: str, parameters: dict[str, Any]) -> None:
+    settings = LoraParameters(**parameters)
+    ImageFiles(settings.data).captions(settings.prompt)
+    base = BaseModel.of(Job(url), settings.model, settings.revision)
+    _family_of(base)
+    base.download()
+
+
+def train(run: Run, **parameters: Any) -> None:
+    settings = LoraParameters(**parameters)
+    files = ImageFiles(settings.data)
+    captions = files.captions(settings.prompt)
+    first_captions = list(dict.fromkeys(captions.values()))[:_DEFAULT_SAMPLES]
+    prompts = settings.sample_prompts or first_captions
+    base = BaseModel.of(run.job, settings.model, settings.revision)
+    texts = _Texts(base, settings, run.device)
+    texts.fill([(caption, False) for caption in captions.values()] + [(prompt, True) for prompt in prompts])
+    tuning = _Tuning(base, settings, run.device, run.seed)
+    run.metadata["lora"] = {
+        "base": base.reference,
+        "denoiser": tuning.family.denoiser,
+        "config": _adapter_config(settings),
+        "captions": first_captions,
+    }
+
+    def loss_of(model: torch.nn.Module, batch: dict[str, Any]) -> torch.Tensor:
+        generators = loop.sample_generators(batch)
+        with torch.no_grad():
+            latents = tuning.family.encode(batch["pixels"].to(run.device), generators)
+        with loop.autocast(settings, run.device):
+            predicted, target = tuning.family.predict(model, latents, texts.get(batch["caption"]), generators)
+        return mse_loss(predicted.float(), target)
+
+    images = ImageFolder(files, settings, tuning.side, captions=captions)
+    loop.fit(run, settings, tuning.denoiser, images, loss_of, lambda: tuning.draw(texts, prompts))
+
+
+def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
+    settings, weights = LoraParameters(**parameters), newest_weights(url)
+    prompts = settings.sample_prompts or weights.metadata["lora"]["captions"]
+    base = BaseModel.of(Job(url), settings.model, settings.revision)
+    texts = _Texts(base, settings, torch.device(device))
+    texts.fill([(prompt, True) for prompt in prompts])
+    tuning = _Tuning(base, settings, torch.device(device), seed=0)
+    entries = tuning.denoiser.state_dict()
+    with torch.no_grad():
+        for name, tensor in weights.tensors.items():
+            entries[name].copy_(tensor)
+        tuning.denoiser.to(device).eval()
+        return publish_final_grid(url, tuning.draw(texts, prompts))
+
+
+def _adapter_config(settings: LoraParameters) -> dict[str, Any]:
+    return {
+        "r": settings.rank,
+        "lora_alpha": settings.alpha or settings.rank,
+        "target_modules": settings.target_modules,
+    }
+
+
+def _family_of(base: BaseModel) -> type[StableDiffusion]:
+    name = base.index["_class_name"]
+    if name not in FAMILIES:
+        raise BadInput(
+            f"{base.source} is a {name}, and the lora recipe tunes {', '.join(FAMILIES)}. "
+            "Use `recipe: diffusion` for a UNet on pixels, or a recipe of your own."
+        )
+    return FAMILIES[name]
+
+
+class _Texts:
+    """Text embeddings, cached on disk so that the text encoders are in memory only while some are missing."""
+
+    def __init__(self, base: BaseModel, settings: LoraParameters, device: torch.device) -> None:
+        self._base, self._device, self._dtype = base, device, DTYPES[settings.precision]
+        # All that decides their low bits.
+        hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
+        conditions = [base.reference, settings.precision, device.type, hardware, torch.__version__]
+        self._files = open_files(cached_assets_path("stepsafe", "embeddings") / json_digest(conditions))
+
+    def fill(self, wanted: list[tuple[str, bool]]) -> None:
+        """Each is a prompt, and whether sampling will need its negative too."""
+        cached = self._files.list()
+        missing = [each for each in dict.fromkeys(wanted) if self._name(*each) not in cached]
+        if not missing:
+            return
+        log.info("Encoding %d captions.", len(missing))
+        kind = _family_of(self._base)
+        family = kind(self._base.load(self._dtype, without=(kind.denoiser, "vae")).to(self._device))
+        for prompt, guided in missing:
+            with torch.no_grad():
+                found = {name: value.contiguous() for name, value in family.embed(prompt, self._device, guided).items()}
+            self._files.publish(self._name(prompt, guided), safetensors.torch.save(found))
+
+    def get(self, prompts: list[str], guided: bool = False) -> Embeddings:
+        each = [safetensors.torch.load(self._files.read(self._name(prompt, guided))) for prompt in prompts]
+        return {name: torch.cat([found[name] for found in each]).to(self._device) for name in each[0]}
+
+    @staticmethod
+    def _name(prompt: str, guided: bool) -> str:
+        return f"{json_digest([prompt, guided])}.safetensors"
+
+
+class _Tuning:
+    """The base model without its text encoders, with new adapters on its denoiser."""
+
+    def __init__(self, base: BaseModel, settings: LoraParameters, device: torch.device, seed: int) -> None:
+        self._settings, self._device = settings, device
+        # Some VAEs overflow in half precision.
+        pipeline = base.load({"default": DTYPES[settings.precision], "vae": torch.float32}, without=_TEXT_PARTS)
+        pipeline.set_progress_bar_config(disable=True)
+        pipeline.vae.requires_grad_(False).to(device)
+        self.family = _family_of(base)(pipeline)
+        self.side = settings.resolution or self.family.side
+        if self.side % self.family.side_multiple:
+            raise BadInput(f"This model needs a resolution that is a multiple of {self.family.side_multiple}.")
+        self.denoiser = getattr(pipeline, self.family.denoiser).requires_grad_(False)
+        names = [f".{name}" for name, _ in self.denoiser.named_modules()]
+        for target in settings.target_modules:
+            if not any(name.endswith(f".{target}") for name in names):
+                raise BadInput(f'target_modules: no layer of {type(self.denoiser).__name__} is called "{target}".')
+        with loop.seeded(seed):
+            self.denoiser.add_adapter(LoraConfig(**_adapter_config(settings), init_lora_weights="gaussian"))
+        for parameter in self.denoiser.parameters():
+            if parameter.requires_grad:
+                parameter.data = parameter.data.float()
+
+    def draw(self, texts: _Texts, prompts: list[str]) -> bytes:
+        tiles = []
+        for seed, prompt in enumerate(prompts):
+            with loop.autocast(self._settings, self._device):
+                latents = self.family.pipeline(
+                    **texts.get([prompt], guided=True),
+                    height=self.side,
+                    width=self.side,
+                    num_inference_steps=self._settings.sample_steps,
+                    generator=torch.Generator().manual_seed(seed),
+                    output_type="latent",
+                ).images
+            tiles.append(self.family.decode(latents, self.side))
+        return grid_png(tiles)

@@ -1,0 +1,83 @@
+"""A foreign checkpoint as the first checkpoint of a new job."""
+
+from __future__ import annotations
+
+import logging
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from stepsafe.storage import CheckpointStore
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.job import Job
+from stepsafe.tasks.transfer import contents
+from stepsafe.tasks.transfer.formats import Incomplete, read_json
+from stepsafe.tasks.transfer.layouts import Foreign, find_checkpoint
+from stepsafe.tasks.transfer.sources import open_source
+
+log = logging.getLogger(__name__)
+
+_NO_JOURNAL = "a journal of the denoiser's outputs, so it can be shown and exported but not resumed"
+
+
+def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str, Any]:
+    """Returns what was imported, as the checkpoint's metadata holds it under "imported"."""
+    job = Job(url)
+    _refuse_used(job)
+    with tempfile.TemporaryDirectory(prefix="stepsafe-import-") as downloads:
+        found = find_checkpoint(open_source(path, Path(downloads)), step)
+        if f"{job.url}/".startswith(f"{found.source}/"):
+            raise BadInput(
+                f"{job.url} is inside the checkpoint to import, which must stay as it is. Choose another job."
+            )
+        state = contents.without_wrappers(found.state)
+        tensors = sum(contents.is_array(value) for _, value in contents.leaves(state))
+        if not tensors:
+            raise BadInput(f"{found.source} holds no tensors or arrays, so there is nothing to import.")
+        rows = contents.metric_rows(state, _metrics_beside(found), found.step)
+        summary = _summary(found, state) | {"tensors": tensors, "metric_rows": len(rows)}
+        newest = {name: value for row in rows[-1:] for name, value in row.items() if name != "step"}
+        job.identify("import", {})
+        with CheckpointStore(job).writer() as writer:
+            writer.save(
+                found.step, state, metrics=newest, metadata=_as_json(found.metadata) | {"imported": summary}, log=rows
+            )
+    return summary
+
+
+def _refuse_used(job: Job) -> None:
+    """An import that was killed before its commit may be repeated."""
+    identity = job.identity()
+    if identity is not None and (identity.kind != "import" or CheckpointStore(job).history()):
+        raise BadInput(f"{job.url} is a job already. Import under a new name, or remove it first with `stepsafe rm`.")
+
+
+def _summary(found: Foreign, state: dict[Any, Any]) -> dict[str, Any]:
+    total = state.get("total_steps", contents.lookup(state, "trainer_state.max_steps"))
+    return {
+        "source": str(found.source),
+        "layout": found.layout,
+        "step": found.step,
+        "total_steps": total if isinstance(total, int) and total >= found.step else None,
+        "keys": [str(key) for key in state],
+        "preemptions": contents.earlier_preemptions(state),
+        "lacks": [_NO_JOURNAL] if found.layout == "denoise-steps" else contents.lacking(state),
+    }
+
+
+def _metrics_beside(found: Foreign) -> Any:
+    if not found.source.is_folder and found.layout == "safetensors":
+        return None
+    file = found.source.parent.children.get("metrics.json") if found.step else None
+    try:
+        return None if file is None else read_json(file)
+    except Incomplete as error:
+        log.warning("The metrics were left out: %s.", error)
+        return None
+
+
+def _as_json(metadata: Any) -> dict[str, Any]:
+    """What JSON cannot hold is still in the tree."""
+    items = metadata.items() if isinstance(metadata, dict) else ()
+    plain = (str, int, float, type(None))
+    return {str(key): part for key, part in items if all(isinstance(leaf, plain) for _, leaf in contents.leaves(part))}

@@ -1,0 +1,161 @@
+"""Which tensors of a checkpoint are its weights."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+
+from stepsafe.storage import CheckpointStore
+from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.history import Entry
+from stepsafe.storage.job import Job
+from stepsafe.storage.pins import pinned
+from stepsafe.storage.status import step_streams
+from stepsafe.storage.stream import MAIN
+from stepsafe.tasks.training.wording import dotted, some
+from stepsafe.tasks.transfer.contents import as_tensor, is_array, is_ema, leaves, lookup
+
+log = logging.getLogger(__name__)
+
+Tensors = dict[str, torch.Tensor]
+Which = Literal["ema", "raw"]
+
+_USUAL_NAMES = ("model", "state_dict", "model_state_dict", "model_params", "params", "unet", "transformer")
+
+
+@dataclass(frozen=True)
+class Weights:
+    tensors: Tensors
+    entry: Entry
+    metadata: dict[str, Any]
+    what: str
+    """Where in the checkpoint they come from, for people."""
+
+
+@dataclass(frozen=True)
+class Choice:
+    """`weights` of None means the moving average if there is one."""
+
+    key: str | None = None
+    weights: Which | None = None
+    trainable_only: bool = False
+
+
+def newest_weights(url: str) -> Weights:
+    return read_weights(Job(url), None, Choice())
+
+
+def read_weights(job: Job, step: int | None, choice: Choice) -> Weights:
+    store = CheckpointStore(job, stream=_stream_with(job, step))
+    found = store.stream().newest(lambda entry: weights_at(store, entry, choice), step)
+    if found is None:
+        raise BadInput(f"{job.url} has no checkpoint yet, so there is nothing to export.")
+    return found
+
+
+def _stream_with(job: Job, step: int | None) -> str:
+    """Of a generation job's batches, the last that has the step."""
+    for name in reversed(step_streams(job)):
+        if (steps := CheckpointStore(job, stream=name).steps()) and (step is None or step in steps):
+            return name
+    return next(reversed(step_streams(job)), MAIN)
+
+
+def weights_at(store: CheckpointStore, entry: Entry, choice: Choice) -> Weights:
+    """Reads only the parts that it needs: an optimizer's state is twice the size of the weights."""
+    with pinned(store, entry, holder="export"):
+        outline = store.outline(entry)
+        paths = [choice.key] if choice.key is not None else _weight_paths(outline.state, outline.metadata)
+        average = None if choice.weights == "raw" else _average_path(outline.state, paths, choice)
+        wanted = [*paths, average] if average else paths
+        keys = outline.state if isinstance(outline.state, Mapping) and "" not in wanted else None
+        only = keys and [key for key in keys if any(_overlap(str(key), path) for path in wanted)]
+        state = store.read(entry, only=only).state
+    tensors: Tensors = {}
+    for path in paths:
+        found = _tensors_at(state, path, outline.state)
+        trainable = outline.metadata.get("trainable", {}).get(path)
+        if average:
+            found |= _averaged(lookup(state, average), found, trainable, average)
+        if choice.trainable_only:
+            found = _only_trainable(found, trainable, outline.metadata)
+        tensors |= {f"{path}.{name}".strip(".") if len(paths) > 1 or not name else name: t for name, t in found.items()}
+    return Weights(tensors, entry, outline.metadata, average or ", ".join(paths) or "all tensors")
+
+
+def _overlap(first: str, second: str) -> bool:
+    return f"{first}.".startswith(f"{second}.") or f"{second}.".startswith(f"{first}.")
+
+
+def _paths_in(state: Any) -> list[str]:
+    """The dotted names of the top two levels, leaving out a state dict's own."""
+    top = state.items() if isinstance(state, Mapping) else ()
+    inner = [f"{key}.{name}" for key, part in top if isinstance(part, Mapping) for name in part if "." not in str(name)]
+    return [*(str(key) for key, _ in top), *inner]
+
+
+def _weight_paths(state: Any, metadata: dict[str, Any]) -> list[str]:
+    modules = [name for name in metadata.get("trainable", {}) if not is_ema(name) and lookup(state, name) is not None]
+    if modules:
+        return modules
+    known = _paths_in(state)
+    if metadata.get("imported", {}).get("layout") == "denoise-steps":
+        return ["state"]
+    if latents := [path for path in known if path.endswith("latents") and is_array(lookup(state, path))]:
+        return latents
+    usual = [path for path in known if path.rpartition(".")[2] in _USUAL_NAMES and not is_ema(path)]
+    return usual[:1] or [""]
+
+
+def _average_path(state: Any, paths: list[str], choice: Choice) -> str | None:
+    found = [path for path in _paths_in(state) if is_ema(path.rpartition(".")[2]) and _arrays(lookup(state, path))]
+    found = [path for path in found if not any(_overlap(path, other) or not other for other in paths)]
+    found = [path for path in found if not any(path.startswith(f"{other}.") for other in found)]
+    if choice.weights is None and (choice.key is not None or not found):
+        return None
+    if len(found) == len(paths) == 1:
+        return found[0]
+    if not found:
+        raise BadInput("This checkpoint has no moving average of its weights. Leave out `--weights ema`.")
+    raise BadInput(
+        f"It is unclear which of {some(found)} averages {some(paths)}. Choose with `--key NAME`, or `--weights raw`."
+    )
+
+
+def _arrays(tree: Any) -> dict[str, Any]:
+    return {dotted(path): value for path, value in leaves(tree) if is_array(value)}
+
+
+def _tensors_at(state: Any, path: str, outline: Any) -> Tensors:
+    found = _arrays(lookup(state, path))
+    if not found:
+        known = _paths_in(outline)
+        raise BadInput(f'The checkpoint has no tensors at "{path}".{suggestion(path, known)} It holds: {some(known)}.')
+    return {name: as_tensor(value) for name, value in found.items()}
+
+
+def _averaged(average: Any, raw: Tensors, trainable: list[str] | None, name: str) -> Tensors:
+    """An average's tensors under the weights' names. It may hold them by name, under a prefix, or by position."""
+    found = {key: as_tensor(value) for key, value in _arrays(average).items()}
+    for prefix in ("", "weights.", "module.", "ema_model.", "params."):
+        named = {key: found[prefix + key] for key in raw if prefix + key in found}
+        if named and all(tensor.shape == raw[key].shape for key, tensor in named.items()):
+            return named
+    listed = [tensor for key, tensor in found.items() if key.startswith("shadow_params.")]
+    for names in (trainable or [], list(raw)):
+        if listed and [tensor.shape for tensor in listed] == [raw[key].shape for key in names if key in raw]:
+            return dict(zip(names, listed, strict=True))
+    raise BadInput(
+        f'"{name}" does not line up with the weights. Export it as it is with `--key {name}`, or use `--weights raw`.'
+    )
+
+
+def _only_trainable(tensors: Tensors, trainable: list[str] | None, metadata: dict[str, Any]) -> Tensors:
+    if trainable is None:
+        known = some(list(metadata.get("trainable", {}))) or "none"
+        raise BadInput(f"--trainable-only needs a module that a Run tracked, and this checkpoint has: {known}.")
+    return {name: tensors[name] for name in trainable if name in tensors}

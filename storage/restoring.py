@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from stepsafe.storage.chunks import Chunked, whole
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint
 from stepsafe.storage.history import Entry
 from stepsafe.storage.jax_state import rebuild
 from stepsafe.storage.loading import load_tensors
 from stepsafe.storage.manifest import Contents
 from stepsafe.storage.stream import Stream
-from stepsafe.storage.tree import DEEPEST, PLAIN_TENSORS, TORCH_DTYPES, child_path
+from stepsafe.storage.tree import DEEPEST, TORCH_DTYPES, child_path
 from stepsafe.storage.tree_decoding import MALFORMED, Decoder, only_keys
 
 _Chunks = list[tuple[list[int], int]]
@@ -54,7 +55,10 @@ def restore(
 
 class _Needs:
     def __init__(self, contents: Contents) -> None:
+        self._contents = contents
         self._table = contents.tensors
+        self._chunks: set[int] = set()
+        self.assemblies: list[tuple[Chunked, Any]] = []
         self.tensors: set[int] = set()
         self.blobs: set[int] = set()
         self.targets: dict[int, torch.Tensor] = {}
@@ -62,21 +66,25 @@ class _Needs:
         self.mismatches: list[str] = []
 
     def tensor(self, index: int, target: Any, path: str) -> None:
-        self._use(index, self.tensors)
+        self._use(index, self._chunks if _is_sharded(target) else self.tensors)
         if self._fits(target, TORCH_DTYPES[self._table[index].dtype], self._table[index].shape, path):
-            self.targets[index] = target
+            if _is_sharded(target):
+                self.assemblies.append((whole(self._contents, index), target))
+            else:
+                self.targets[index] = target
 
     def shards(self, dtype: torch.dtype, shape: list[int], chunks: _Chunks, target: Any, path: str) -> None:
         for offsets, index in chunks:
-            self._use(index, self.tensors)
+            self._use(index, self._chunks)
             bounds = zip(offsets, self._table[index].shape, shape, strict=True)
             if self._table[index].base is not None and self._table[index].size > self._table[index].extent:
                 raise ValueError(f"a chunk of {path} repeats its elements")
-            if not all(0 <= start <= start + size <= whole for start, size, whole in bounds):
+            if not all(0 <= start <= start + size <= end for start, size, end in bounds):
                 raise ValueError(f"a chunk of {path} lies outside it")
         if sum(math.prod(self._table[index].shape) for _, index in chunks) != math.prod(shape):
             raise ValueError(f"the chunks of {path} do not add up to it")
         self._fits(target, dtype, tuple(shape), path)
+        self.assemblies.append((Chunked(dtype, torch.Size(shape), chunks), target))
 
     def blob(self, index: int) -> None:
         self._use(index, self.blobs)
@@ -85,12 +93,13 @@ class _Needs:
 
     def _use(self, index: int, uses: set[int]) -> None:
         # Once each, or a small tree could ask for any number of copies.
-        if type(index) is not int or not 0 <= index < len(self._table) or index in self.tensors or index in self.blobs:
+        known = type(index) is int and 0 <= index < len(self._table)
+        if not known or index in self.tensors or index in self.blobs or index in self._chunks:
             raise ValueError("a tensor's number is unknown or repeated")
         uses.add(index)
 
     def _fits(self, target: Any, dtype: torch.dtype, shape: tuple[int, ...], path: str) -> bool:
-        if type(target) not in PLAIN_TENSORS:
+        if not _is_target(target):
             return False
         self.matched.add(id(target))
         if target.is_meta:
@@ -101,7 +110,10 @@ class _Needs:
 
 
 class _Loaded:
-    def __init__(self, contents: Contents, loaded: Mapping[int, torch.Tensor], outline: bool) -> None:
+    def __init__(
+        self, contents: Contents, loaded: Mapping[int, torch.Tensor], assembled: Iterator[torch.Tensor], outline: bool
+    ) -> None:
+        self._assembled = assembled
         self._table = contents.tensors
         self._loaded = loaded
         self._outline = outline
@@ -109,24 +121,19 @@ class _Loaded:
     def tensor(self, index: int, target: Any, path: str) -> torch.Tensor:
         if self._outline:
             return torch.empty(self._table[index].shape, dtype=TORCH_DTYPES[self._table[index].dtype], device="meta")
-        return self._loaded[index]
+        return next(self._assembled) if _is_sharded(target) else self._loaded[index]
 
     def shards(self, dtype: torch.dtype, shape: list[int], chunks: _Chunks, target: Any, path: str) -> torch.Tensor:
         if self._outline:
             return torch.empty(shape, dtype=dtype, device="meta")
-        whole: torch.Tensor = target if type(target) in PLAIN_TENSORS else torch.zeros(shape, dtype=dtype, device="cpu")
-        for offsets, index in chunks:
-            chunk = self._loaded[index]
-            place = tuple(slice(start, start + size) for start, size in zip(offsets, chunk.shape, strict=True))
-            whole.detach()[place] = chunk
-        return whole
+        return next(self._assembled)
 
     def blob(self, index: int) -> np.ndarray[Any, Any]:
         return self._loaded[index].reshape(-1).contiguous().view(torch.uint8).numpy()
 
 
 def _tensors_in(state: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    if type(state) in PLAIN_TENSORS:
+    if _is_target(state):
         yield path or "the tensor", state
     elif isinstance(state, Mapping | list | tuple) and depth < DEEPEST:
         for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):

@@ -1,4 +1,5 @@
 import os
+import tempfile
 import uuid
 
 import pytest
@@ -12,6 +13,7 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
+    HF_ASSETS_CACHE=tempfile.mkdtemp(prefix="stepsafe-assets-"),
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     # Spinning OpenMP threads starve the other test processes on a small machine.

@@ -59,6 +59,8 @@ def apply_changes(origin: Origin, now: Notes, tracked: Tracked) -> list[str]:
     # Any other object's number may as well be a start time, so only a fork takes the new one.
     kept = [each for each in changed if not before.forked and tracked.settings.kind(each.owner) not in _TUNED]
     warnings = [f"The checkpoint's value stays, and a fork would apply the new one: {change}." for change in kept]
+    for change in kept:
+        now.settings[change.owner][change.key] = change.old  # record what is in effect
     if origin.imported or not (before.forked or now.total_steps > before.total_steps):
         return warnings
     old = tracked.settings.learning_rates()

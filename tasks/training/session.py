@@ -59,7 +59,6 @@ class Session:
         self._options = options
         self._notes = notes
         self._limits = limits
-        self._metadata = {"run": asdict(notes), "trainable": tracked.trainable_keys()}
         self.feed: Feed | None = None
         self.books: Bookkeeping | None = None
         ranks.first(lambda: setattr(self, "books", open_books()))
@@ -67,11 +66,15 @@ class Session:
 
     def go_on_from(self, origin: Origin | None, feed: Feed | None) -> None:
         self.feed = feed
+        self._metadata = {"run": asdict(self._notes), "trainable": self._tracked.trainable_keys()}
         self.writer.continue_from(origin and origin.entry)
         self._first = self._saved = self._scored = origin.entry.step if origin else 0
         self._has_checkpoint = origin is not None
         self._latest: dict[str, float] = dict(origin.manifest.metrics) if origin else {}
         self._cadence = self._options.cadence()
+        state = self._tracked.state()
+        # Also refuses a state that cannot be saved now, and not after the first interval's work.
+        self._ranks.each(lambda: self.writer.prepare(state, self._tracked.frozen_in(state)))
 
     def pause_if_asked(self, step: int) -> None:
         (reason,) = self._ranks.highest([self._reason(step)])

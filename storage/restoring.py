@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -50,7 +51,32 @@ def restore(
         listed = "".join(f"\n  {line}" for line in [*problems[:_MOST_LISTED], *more])
         raise BadInput(f"Step {entry.step} of {stream.label} does not fit the given state, which is unchanged:{listed}")
     loaded = load_tensors(stream, contents, needs.blobs if outline else needs.blobs | needs.tensors, needs.targets)
-    return rebuild(into, decode(_Loaded(contents, loaded, outline)))
+    assembled = [] if outline else _assemble(stream, contents, needs.assemblies)
+    return rebuild(into, decode(_Loaded(contents, loaded, iter(assembled), outline)))
+
+
+def _assemble(stream: Stream, contents: Contents, assemblies: list[tuple[Chunked, Any]]) -> list[torch.Tensor]:
+    if not assemblies:
+        return []
+    # Imported here because torch's planners take a second to load, and most checkpoints have no shards.
+    from stepsafe.storage.resharding import assemble
+
+    wanted = [
+        (stored, target if _is_target(target) else torch.zeros(stored.shape, dtype=stored.dtype, device="cpu"))
+        for stored, target in assemblies
+    ]
+    assemble(stream, contents, wanted)
+    return [target for _, target in wanted]
+
+
+def _is_sharded(value: Any) -> bool:
+    """Nothing can be a DTensor unless its module is loaded."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(value, module.DTensor)
+
+
+def _is_target(value: Any) -> bool:
+    return type(value) in PLAIN_TENSORS or _is_sharded(value)
 
 
 class _Needs:

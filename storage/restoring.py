@@ -17,7 +17,7 @@ from stepsafe.storage.jax_state import rebuild
 from stepsafe.storage.loading import load_tensors
 from stepsafe.storage.manifest import Contents
 from stepsafe.storage.stream import Stream
-from stepsafe.storage.tree import DEEPEST, TORCH_DTYPES, child_path
+from stepsafe.storage.tree import DEEPEST, PLAIN_TENSORS, TORCH_DTYPES, child_path
 from stepsafe.storage.tree_decoding import MALFORMED, Decoder, only_keys
 
 _Chunks = list[tuple[list[int], int]]

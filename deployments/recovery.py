@@ -39,7 +39,7 @@ class Windows:
     def from_environment(cls) -> Self:
         return cls(
             silence=_seconds("STEPSAFE_SILENCE_SECONDS", default=90, least=HEARTBEAT_SECONDS + 10),
-            restart=_seconds("STEPSAFE_RESTART_SECONDS", default=30, least=10),
+            restart=_seconds("STEPSAFE_RESTART_SECONDS", default=30, least=15),
         )
 
 
@@ -84,7 +84,7 @@ def _give_up(habit: str, event: str, times: int, match: dict[str, str]) -> Autom
     """A run's count rises only when it reaches Running, so crashes that share a count had no start between them."""
     message = (
         f"The run {event} {times} times in a row before its flow could start, so it is no longer restarted. "
-        "Its logs and the worker's give the cause, such as a wrong image or command. Mend that, then press Retry."
+        "Its Crashed states and the worker's log give the cause, such as a wrong image. Mend that, then press Retry."
     )
     return _automation(
         f"give up on a run that {habit}",

@@ -24,6 +24,7 @@ import httpx
 from prefect import get_client, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
+from prefect.events import emit_event
 from prefect.exceptions import Abort, PrefectException
 from prefect.runtime import flow_run as current_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
@@ -92,6 +93,7 @@ def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outc
     hidden = [*secrets.values(), *(value for name, value in credentials.items() if "KEY" in name or "TOKEN" in name)]
     with logging_to_prefect(hidden), tempfile.TemporaryDirectory(prefix="stepsafe-code-") as folder:
         if run.deployment_id is not None:
+            _release_held_events(run)
             _require_lasting_store(run)
             _bound_restarts(run, Job(job.url))
         job = supplies.with_code(job, Path(folder))
@@ -109,6 +111,15 @@ def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outc
                 if now is not None and (now.run_count != run.run_count or not now.state or not now.state.is_running()):
                     raise
                 logger.warning("The Prefect server did not renew this run's concurrency slot. Going on without it.")
+
+
+def _release_held_events(run: FlowRun) -> None:
+    """Prefect's scheduler emits no event for the runs that it creates. If one starts within five minutes, as after a
+    new `deploy`, its state changes wait 15 minutes for that event before any automation sees them. So supply it."""
+    if run.auto_scheduled and run.run_count == 1:
+        with suppress(*_API_ERRORS), get_client(sync_client=True) as client:
+            first = min(client.read_flow_run_states(run.id), key=lambda state: state.timestamp)
+            emit_event("stepsafe.tick", {"prefect.resource.id": f"prefect.flow-run.{run.id}"}, id=first.id)
 
 
 def _require_lasting_store(run: FlowRun) -> None:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, model_validator
 from pydantic_core import PydanticCustomError
 
+from stepsafe.storage.backends import default_store
 from stepsafe.storage.errors import suggestion
 from stepsafe.tasks.specs.values import Device, Duration, Location, Name, TimeOfDay, absolute_location, resolve_location
 
@@ -76,14 +76,10 @@ class ResourcesSpec(Spec):
     device: Device = Field("auto", description="auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N.")
 
 
-def default_store() -> str:
-    return absolute_location(os.environ.get("STEPSAFE_STORE") or "runs")
-
-
 class JobSpec(Spec):
     name: Name = Field(description="The job lives at STORE/NAME. Running the same name again resumes it.")
     store: Location = Field(
-        default_factory=default_store,
+        default_factory=lambda: absolute_location(default_store()),
         description="The folder or URL that holds jobs, such as s3://bucket/runs. Default: STEPSAFE_STORE or ./runs.",
     )
     retries: int = Field(3, ge=0, description="How often to try again after failures in a row that made no progress.")

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from stepsafe.storage.backends import default_store
 from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.tasks.specs.base import JobSpec
 from stepsafe.tasks.specs.documents import MAX_DEPTH, KeyPath, Malformed, parse_yaml, read_document
@@ -39,7 +40,7 @@ def load_job(file: str | Path, store: str | None = None, overrides: Sequence[str
     values.pop("$schema", None)
     options = {apply_override(values, override): "--set" for override in overrides}
     if store is not None:
-        values["store"], options[("store",)] = store_option(store), "--store"
+        values["store"], options[("store",)] = _given_store(store, "--store"), "--store"
 
     def place(keys: KeyPath) -> str:
         for given, option in options.items():
@@ -53,15 +54,15 @@ def load_job(file: str | Path, store: str | None = None, overrides: Sequence[str
     if kind not in KINDS:
         raise BadInput(f'{place(("kind",))}: kind must be "generate" or "train".{suggestion(kind, KINDS)}')
     if values.get("store") is None:
-        values.pop("store", None)
+        values["store"] = _given_store(default_store(), "STEPSAFE_STORE")
     return validate(spec_class(kind), values, folder=path.absolute().parent, place=place)
 
 
-def store_option(store: str) -> str:
+def _given_store(store: str, source: str) -> str:
     try:
         return absolute_location(store)
     except ValueError as error:
-        raise BadInput(f"--store: {error}.") from None
+        raise BadInput(f"{source}: {error}.") from None
 
 
 def apply_override(values: dict[str, Any], override: str) -> KeyPath:

@@ -1,4 +1,4 @@
-"""Builds a small real pipeline whose UNet notes each call in $CONTROL/calls, and fails after as many as $CONTROL/limit."""
+"""A small real pipeline whose UNet notes each call in $CONTROL/calls, and fails after as many as $CONTROL/limit."""
 
 import os
 from pathlib import Path

@@ -1,6 +1,5 @@
 """Faults on a real server and real workers. Each mostly waits, so the tests run several side by side."""
 
-import datetime
 import http.server
 import json
 import os
@@ -179,7 +178,7 @@ def crash_at_start_up_is_bounded(stack, folder):
     failure = stack.ending(run_id)
     assert failure["type"] == "FAILED"
     assert "crashed 5 times in a row before its flow could start" in failure["message"]
-    assert "status code: 3" in stack.logs(run_id)
+    assert "status code: 3" in stack.states(run_id)[-2]["message"]
 
     def stayed_failed():
         assert stack.state_names(run_id).count("Crashed") == 5
@@ -188,18 +187,9 @@ def crash_at_start_up_is_bounded(stack, folder):
     return stayed_failed
 
 
-def waiting_and_preemption_while_loading_are_no_failures(stack, folder):
+def preemption_while_loading_is_no_failure(stack, folder):
     job = SteeredJob(folder, "unlucky", holds=["load"], retries=0)
-    deployed = job.deploy(stack)
-    # As a worker leaves a run when its machine is lost before the flow starts. No event will ever come from it.
-    run_id = stack.call("POST", f"/deployments/{deployed['id']}/create_flow_run", {"state": {"type": "PENDING"}})["id"]
-    stack.call("PATCH", f"/flow_runs/{run_id}", {"name": "left pending"})
-    old = (datetime.datetime.now(datetime.UTC) - datetime.timedelta(minutes=6)).isoformat()
-    stuck = {"state": {"type": "PENDING", "name": "Submitting", "timestamp": old}, "force": True}
-    stack.call("POST", f"/flow_runs/{run_id}/set_state", stuck)
-    rescue = stack.call("GET", "/deployments/name/rescue/stepsafe")["id"]
-    stack.call("POST", f"/deployments/{rescue}/create_flow_run", {})
-
+    run_id = job.deploy(stack, "--run")["flow_run_id"]
     os.killpg(job.reach("load")["flow"], signal.SIGTERM)
     os.killpg(job.reach("load")["flow"], signal.SIGKILL)
     job.release("load")

@@ -16,7 +16,7 @@ from tests.support.command import invoke
 from tests.support.processes import free_port
 
 PREFECT = str(Path(sys.executable).with_name("prefect"))
-SHORT_WINDOWS = {"STEPSAFE_SILENCE_SECONDS": "50", "STEPSAFE_RESTART_SECONDS": "10"}
+SHORT_WINDOWS = {"STEPSAFE_SILENCE_SECONDS": "50", "STEPSAFE_RESTART_SECONDS": "15"}
 QUICK_POLLING = {
     "PREFECT_WORKER_QUERY_SECONDS": "2",
     "PREFECT_WORKER_PREFETCH_SECONDS": "1",

@@ -1,9 +1,11 @@
 """`stepsafe deploy` against a stock server, and what its UI then shows. One test, since they share that server."""
 
+import datetime
 import json
 import os
 import shutil
 import subprocess
+import uuid
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +30,7 @@ def test_on_a_stock_server(tmp_path, subtests):
             with subtests.test(check.__name__):
                 check(stack, tmp_path)
         stack.start_worker()
-        for check in (retry_in_the_browser, scenarios.server_restarts):
+        for check in (rescue_finds_what_automations_miss, retry_in_the_browser, scenarios.server_restarts):
             with subtests.test(check.__name__):
                 check(stack, tmp_path)
 
@@ -101,6 +103,37 @@ def stock_prefect_deploy(stack, folder):
         deployment = stack.call("GET", f"/deployments/name/{kind}/{name}")
         assert (deployment["work_pool_name"], deployment["tags"]) == ("stepsafe", ["stepsafe"])
         spec_class(kind).model_validate(deployment["parameters"]["job"])
+
+
+def rescue_finds_what_automations_miss(stack, _folder):
+    """On the pool that has no worker, with the automations deleted as if their events were lost."""
+    for automation in stack.call("POST", "/automations/filter"):
+        stack.call("DELETE", f"/automations/{automation['id']}")
+    job, rescue = (
+        stack.call("GET", f"/deployments/name/{name}")["id"] for name in ("generate/cifar.workers", "rescue/stepsafe")
+    )
+
+    def run_in(state):
+        return stack.call("POST", f"/deployments/{job}/create_flow_run", {"state": {"type": state}})["id"]
+
+    remedies = {"PENDING": "AwaitingRetry", "CRASHED": "AwaitingRetry", "RUNNING": "Crashed", "CANCELLING": "Cancelled"}
+    expected = {run_in(state): remedy for state, remedy in (remedies | {"FAILED": "Failed"}).items()}
+    healthy, now = run_in("RUNNING"), datetime.datetime.now(datetime.UTC)
+    heartbeat = {
+        "event": "prefect.flow-run.heartbeat",
+        "resource": {"prefect.resource.id": f"prefect.flow-run.{healthy}"},
+    }
+    moments = ((now + datetime.timedelta(seconds=second)).isoformat() for second in range(0, 420, 2))
+    stack.call("POST", "/events", [{**heartbeat, "id": str(uuid.uuid4()), "occurred": moment} for moment in moments])
+    recorded = {"filter": {"event": {"name": [heartbeat["event"]]}}}
+    eventually(lambda: stack.call("POST", "/events/filter", recorded)["events"])
+
+    parameters = {"pool": "gpus", "overdue_seconds": 2, "pending_seconds": 2}
+    rescuer = stack.call("POST", f"/deployments/{rescue}/create_flow_run", {"parameters": parameters})["id"]
+    assert stack.ending(rescuer)["name"] == "Completed", stack.logs(rescuer)
+    assert {run: stack.state_names(run)[1:2] or stack.state_names(run) for run in [*expected, healthy]} == {
+        run: [state] for run, state in (expected | {healthy: "Running"}).items()
+    }
 
 
 def plain_diffusers():

@@ -37,7 +37,7 @@ def test_faults_with_short_windows(tmp_path, s3_url, monkeypatch, subtests):
             (scenarios.cancel_saves, stack, tmp_path),
             (scenarios.failure_is_bounded_told_and_mended, stack, tmp_path),
             (scenarios.crash_at_start_up_is_bounded, stack, tmp_path),
-            (scenarios.waiting_and_preemption_while_loading_are_no_failures, stack, tmp_path),
+            (scenarios.preemption_while_loading_is_no_failure, stack, tmp_path),
             (scenarios.schedule_carries_a_job_over_three_budgets, stack, tmp_path),
         )
         for later_check in filter(callable, results):

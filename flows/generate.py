@@ -1,12 +1,15 @@
 """The generation flow."""
 
+import os
 from functools import partial
 
 from prefect import flow
 
 from stepsafe.flows.generation_lanes import Share
 from stepsafe.flows.generation_tasks import run_generation, run_share
+from stepsafe.flows.generation_workers import spread
 from stepsafe.flows.report import FlowResult, run_as_flow, run_name
+from stepsafe.tasks.runner import Outcome, Runner
 from stepsafe.tasks.specs.generate import GenerateJob
 
 
@@ -20,4 +23,10 @@ def generate(job: GenerateJob, share: Share | None = None) -> FlowResult:
     """
     if share is not None:
         return run_as_flow(partial(run_share, share=share), job)
-    return run_as_flow(run_generation, job)
+    return run_as_flow(_run_or_spread, job)
+
+
+def _run_or_spread(job: GenerateJob, runner: Runner) -> Outcome:
+    deployment, workers = os.environ.get("STEPSAFE_WORKER_DEPLOYMENT"), job.resources.workers
+    # This run has been given no GPU, even if its parameters now ask for one worker.
+    return run_generation(job, runner, partial(spread, deployment, workers, runner) if deployment else None)

@@ -19,8 +19,8 @@ from stepsafe.tasks.specs.generate import GenerateJob
 
 logger = logging.getLogger(__name__)
 
-Spread = Callable[[Job, Sequence[Batch], Outputs], None]
-"""Has other flow runs do the pending batches, and returns when they have ended."""
+Spread = Callable[[Job, Sequence[Batch], Outputs], str]
+"""Has other flow runs do the pending batches, and returns when they have ended, with why if one failed."""
 
 _TILING = "vae_tiling"
 _MOST_FAILURES_SHOWN = 20
@@ -48,9 +48,10 @@ def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = No
     pending = [batch for batch in batches if batch.stream not in outputs.rows]
     if pending and len(pending) < len(batches):
         logger.info("%d of %d batches are done already.", len(batches) - len(pending), len(batches))
+    cause = ""
     try:
         if pending and spread is not None:
-            spread(job, pending, outputs)
+            cause = spread(job, pending, outputs)
         elif pending:
             if spec.resources.workers > 1:
                 logger.info("resources.workers takes effect in a deployment. This run does every batch itself.")
@@ -61,7 +62,7 @@ def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = No
         raise
     has_sheet = runner.run("publish", lambda: _publish(outputs), job=job, retries=spec.retries)
     if unfinished := [batch for batch in pending if batch.stream not in outputs.rows]:
-        raise JobFailed(_failures(job, unfinished, batches))
+        raise JobFailed(_failures(job, unfinished, batches, cause))
     set_goal(job, sum(outputs.steps.values()), len(batches))
     count = sum(len(batch.items) for batch in batches)
     made = f"{count} output{'s' * (count != 1)}"
@@ -150,10 +151,10 @@ def _publish(outputs: Outputs) -> bool:
     return outputs.publish_contact_sheet()
 
 
-def _failures(job: Job, unfinished: Sequence[Batch], batches: Sequence[Batch]) -> str:
+def _failures(job: Job, unfinished: Sequence[Batch], batches: Sequence[Batch], cause: str = "") -> str:
     lines = []
     for batch in unfinished[:_MOST_FAILURES_SHOWN]:
-        reason = job.records.get(f"{FAILURES}/{batch.stream}") or "its worker ended before it"
+        reason = job.records.get(f"{FAILURES}/{batch.stream}") or cause or "no worker got to it"
         lines.append(f"  {batch.item_numbers}: {reason}")
     if len(unfinished) > len(lines):
         lines.append(f"  and {len(unfinished) - len(lines)} more batches, which `stepsafe plan` shows as not done")

@@ -32,15 +32,15 @@ def check_job(job: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -
         builder_arguments(spec, "cpu", {})
         return {}
     source = locate(spec, pins)
-    kind = pipeline_class(spec, source)
-    parameters = Parameters.of(unloaded(kind, source))
+    pipeline = unloaded(pipeline_class(spec, source), source)
+    parameters = Parameters.of(pipeline)
     parameters.check(arguments)
     components = [name for name, value in source.index.items() if isinstance(value, list) and value[0]]
     for name in spec.dtype if isinstance(spec.dtype, dict) else ():
         if name not in ("default", *components):
             raise BadInput(f'dtype names "{name}", but the model has only {", ".join(components)}.')
-    if spec.lora and not hasattr(kind, "load_lora_weights"):
-        raise BadInput(f"{kind.__name__} takes no LoRA weights. Remove lora.")
+    if spec.lora and not hasattr(pipeline, "load_lora_weights"):
+        raise BadInput(f"{parameters.owner} takes no LoRA weights. Remove lora.")
     if scheduler := spec.scheduler or source.index.get("scheduler", [None, None])[1]:
         check_scheduler_arguments(spec, getattr(diffusers, scheduler, None))
     quantization_config(spec)

@@ -40,7 +40,12 @@ def is_modular(kind: type) -> bool:
 
 def unloaded(kind: Any, source: Source) -> Any:
     """A modular pipeline with no weights yet, or the class of a classic one."""
-    return kind.from_pretrained(source.model, revision=source.commit) if is_modular(kind) else kind
+    if not is_modular(kind):
+        return kind
+    with _explaining(source.model):
+        if kind is diffusers.ModularPipeline or kind.__name__ == source.index["_class_name"]:
+            return diffusers.ModularPipeline.from_pretrained(source.model, revision=source.commit)
+        return kind(pretrained_model_name_or_path=source.model, revision=source.commit)
 
 
 def automatic_dtype(device: str, source: Source | None) -> str:

@@ -37,6 +37,9 @@ def read_prompts(location: str) -> list[dict[str, Any]]:
                 rows.append(clean_row(row, folder))
             except ValueError as error:
                 raise LineProblem(line, str(error)) from None
+            if ("prompt" in rows[-1]) != ("prompt" in rows[0]):
+                which = "a prompt, unlike" if "prompt" in rows[-1] else "no prompt, unlike"
+                raise LineProblem(line, f"this row has {which} the first. Give one in every row")
     except LineProblem as problem:
         raise BadInput(f"{location}, {problem}") from None
     if not rows:
@@ -59,12 +62,14 @@ def _table(text: str) -> Rows:
     names = [column_name(heading) for heading in headings]
     for name in {name for name in names if name and names.count(name) > 1}:
         raise LineProblem(header_line, f"two columns give the {name}. Remove one, or start its heading with #")
-    for number, cells in records:
-        if any(cells) and cells != headings:
-            yield number, _row(number, names, cells, delimiter)
+    filled = [(number, cells) for number, cells in records if any(cells) and cells != headings]
+    # Some programs end every row but the header with a delimiter.
+    is_padded = len(filled) > 1 and len({len(cells) for _, cells in filled}) == 1
+    for number, cells in filled:
+        yield number, _row(number, names, cells, delimiter, is_padded)
 
 
-def _row(line: int, names: list[str | None], cells: list[str], delimiter: str) -> dict[str, Any]:
+def _row(line: int, names: list[str | None], cells: list[str], delimiter: str, is_padded: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"prompt": ""} if "prompt" in names else {}
     for position, cell in enumerate(cells):
         name = names[position] if position < len(names) else ""
@@ -80,6 +85,9 @@ def _row(line: int, names: list[str | None], cells: list[str], delimiter: str) -
                 row[name] = cell_value(name, cell, delimiter)
         except ValueError as error:
             raise LineProblem(line, str(error)) from None
+    # An unquoted delimiter shifts the cells after it, and may push only empty ones past the last heading.
+    if len(cells) > len(names) and any(cells[1:]) and not is_padded:
+        raise LineProblem(line, f"the row has {len(cells)} cells for {len(names)} headings. Put its text in quotes")
     return row
 
 

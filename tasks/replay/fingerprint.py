@@ -15,7 +15,8 @@ from stepsafe.tasks.replay.components import components_of, uncompiled
 from stepsafe.tasks.replay.digests import describe, tensor_hash, text_hash
 
 _SAMPLED_VALUES = 16
-_NOT_SETTINGS = {"transformers_version", "architectures", "dtype", "torch_dtype"}
+# One scheduler rewrites its own lower_order_final. Where that matters, the latents show it.
+_NOT_SETTINGS = {"lower_order_final", "transformers_version", "architectures", "dtype", "torch_dtype"}
 _hashed: weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import logging
 import operator
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator
@@ -19,6 +20,8 @@ import torch
 from stepsafe.tasks.replay.components import uncompiled
 from stepsafe.tasks.replay.packing import Unstorable, is_cache_state, pack, unpack
 
+logger = logging.getLogger(__name__)
+
 Slot = tuple[str, str]  # the path of an object in the model, and one of its attributes
 _ABSENT = object()
 _MAX_DEPTH = 6
@@ -26,6 +29,10 @@ _PLUMBING = (set(vars(torch.nn.Module())) - {"_buffers"}) | {
     *("forward", "_old_forward", "_compiled_call_impl", "_hf_hook", "_diffusers_hook", "_internal_dict"),
     *("fn_ref", "_metadata", "_context"),
 }
+_OUT_OF_REACH = (
+    'The forward of %s changes "%s", a variable outside the model, which cannot be saved. If its value affects the '
+    "output, a resumed call will NOT be exact: keep it in an attribute of the model."
+)
 
 
 class ModelState:
@@ -34,6 +41,7 @@ class ModelState:
         self._snapshot: _Snapshot | None = None
         self._originals: dict[Slot, Any] = {}  # every slot that a call has changed, with its value before that
         self._owners: dict[str, Any] = {}
+        self._unchecked_forward: Any = self._model.forward
 
     def __bool__(self) -> bool:
         return bool(self._originals)
@@ -42,9 +50,14 @@ class ModelState:
     def watching(self) -> Iterator[None]:
         """Around one live call. What the pipeline changes between calls is not state: replay repeats that."""
         before = self._snapshot if self._snapshot and self._snapshot.is_current() else self._take_snapshot()
+        forward, self._unchecked_forward = self._unchecked_forward, None
+        outside = _frozen(_outer_variables(forward))
         try:
             yield
         finally:
+            for name, value in _outer_variables(forward).items():
+                if not _same(outside.get(name), value):
+                    logger.warning(_OUT_OF_REACH, type(self._model).__name__, name)
             if not before.is_current():
                 self._originals.update(before.changes(self._take_snapshot()))
 
@@ -151,6 +164,18 @@ def _owners(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
                 if name not in _PLUMBING and _is_helper(value) and id(value) not in seen:
                     seen.add(id(value))
                     yield f"{owner_path}.{name}", value
+
+
+def _outer_variables(forward: Any) -> dict[str, Any]:
+    """The closure and globals that a user's own forward reads. They may be counters, so they are never put back."""
+    function = getattr(forward, "__func__", getattr(forward, "func", forward))
+    if not inspect.isfunction(function):
+        return dict(getattr(function, "__dict__", {}))
+    if function.__globals__.get("__name__", "").partition(".")[0] in ("diffusers", "accelerate", "torch", "peft"):
+        return {}
+    variables = inspect.getclosurevars(function)
+    named = {**variables.globals, **variables.nonlocals}
+    return {name: dict(vars(value)) if _is_helper(value) else value for name, value in named.items()}
 
 
 def _stateful_hooks(path: str, module: torch.nn.Module) -> Iterator[tuple[str, Any]]:

@@ -1,0 +1,105 @@
+"""Split a job's batches over flow runs on the work pool. Each is recovered on its own, like any deployed run."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, cast
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.context import FlowRunContext
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound, PrefectException
+from prefect.states import AwaitingRetry
+
+from stepsafe.flows.generation_lanes import Share
+from stepsafe.storage.errors import AttemptFailed, JobFailed, Paused, StoreUnavailable, Superseded
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import job_status
+from stepsafe.tasks.child import stopped_by_signal
+from stepsafe.tasks.generation.outputs import Outputs
+from stepsafe.tasks.generation.planning import Batch
+from stepsafe.tasks.progress import Progress, report
+from stepsafe.tasks.runner import Runner
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 3
+_API_ERRORS = (httpx.HTTPError, PrefectException)
+
+
+def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Sequence[Batch], outputs: Outputs) -> str:
+    """Returns once every worker has ended, with what the first to fail said."""
+    shares = [Share(index=index, of=workers, run_id=runner.run_id) for index in range(workers)]
+    try:
+        runs = [_start(deployment, job, share) for share in shares if any(map(share.holds, pending))]
+    except ObjectNotFound:
+        raise JobFailed(f"The deployment {deployment} is gone. Run `stepsafe deploy` on the job file again.") from None
+    except _API_ERRORS as error:
+        raise AttemptFailed(f"The Prefect server did not start the workers' runs: {error}") from error
+    logger.info("%d batches are shared among %d flow runs.", len(pending), len(runs))
+    look_due = 0.0
+    while (endings := _endings(runs)) is None:
+        if runner.stopping.wait(_POLL_SECONDS):
+            raise stopped_by_signal()
+        if (began := time.monotonic()) >= look_due:
+            _follow(job, outputs)
+            look_due = began + 20 * (time.monotonic() - began)  # a look at a large job takes a while
+    outputs.refresh()
+    if any(state.name == "Superseded" for state in endings):
+        raise Superseded(f"Another run has taken over {job.url}, so this one has stopped.")
+    failures = [state for state in endings if not state.is_completed()]
+    if not failures and (paused := {state.name for state in endings} & {"BudgetSpent", "Stopped"}):
+        step = job_status(job, with_outputs=False).step
+        why = "it was told to stop" if "Stopped" in paused else "its budget is spent"
+        message = f"{job.url} paused at step {step}: {why}. Run it again to go on."
+        raise Paused(message, step, "stop" if "Stopped" in paused else "budget")
+    return f"its worker ended as {failures[0].name}: {failures[0].message}" if failures else ""
+
+
+def _start(deployment: str, job: Job, share: Share) -> UUID:
+    """A restarted parent keeps its id, so the key finds the run that it started before."""
+    context = FlowRunContext.get()
+    assert context is not None
+    assert context.flow_run is not None
+    run = run_deployment(
+        deployment,
+        parameters={"job": context.flow_run.parameters["job"], "share": share.model_dump()},
+        flow_run_name=f"generate {job.name}, worker {share.index + 1} of {share.of}",
+        idempotency_key=f"{share.run_id}/{share.index}/{share.of}",
+        timeout=0,
+    )
+    run = cast(FlowRun, run)
+    # It ended with work left, so this is a Retry.
+    if _has_ended(run.state) and run.state_name != "Superseded":
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_state(run.id, AwaitingRetry(), force=True)
+    return run.id
+
+
+def _has_ended(state: State[Any] | None) -> bool:
+    """A crashed run is about to be restarted."""
+    return state is not None and state.is_final() and not state.is_crashed()
+
+
+def _endings(runs: list[UUID]) -> list[State[Any]] | None:
+    """None while any goes on, and while the server is away. A deleted run has no ending, and is not waited for."""
+    with suppress(*_API_ERRORS), get_client(sync_client=True) as client:
+        found = client.read_flow_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=runs)))
+        if all(_has_ended(run.state) for run in found):
+            return [run.state for run in found if run.state]
+    return None
+
+
+def _follow(job: Job, outputs: Outputs) -> None:
+    with suppress(StoreUnavailable):
+        status = job_status(job, with_outputs=False)
+        report(Progress(status.step, status.total_steps))
+        outputs.refresh()
+        outputs.publish_index()

@@ -83,6 +83,8 @@ class Committer:
 
     def expire(self, entry: Entry, manifest: Manifest, retention: Retention | None = None) -> None:
         """Delete the manifests that this commit has made needless. Their files wait for `tidy`."""
+        if retention is not None:
+            self._collector = None  # it has set aside what the usual retention keeps for good
         retention = retention or self._retention
         if retention.keeps_everything and self._swept:
             self._collector = None

@@ -13,6 +13,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import s3fs
+from aiobotocore.httpsession import AIOHTTPSession
 from botocore import exceptions
 from fsspec.asyn import sync
 
@@ -152,11 +153,20 @@ class S3Files(Files):
         return reply
 
 
+class _SendOnce(AIOHTTPSession):
+    """aiohttp sends a PUT again when its connection drops, which would skip the fence before a second create."""
+
+    async def _get_session(self, proxy_url: str | None) -> Any:
+        session = await super()._get_session(proxy_url)
+        session._retry_connection = False
+        return session
+
+
 @functools.lru_cache(maxsize=16)
 def _filesystem(options: str, process: int, settings: tuple[tuple[str, str], ...]) -> Any:
     """One connection pool for each set of credentials, in each process: an instance does not survive a fork."""
     given = json.loads(options)
-    config = {**given.pop("config_kwargs", {}), "retries": {"total_max_attempts": 1}}
+    config = {**given.pop("config_kwargs", {}), "retries": {"total_max_attempts": 1}, "http_session_cls": _SendOnce}
     return s3fs.S3FileSystem(**{**given, "config_kwargs": config, "skip_instance_cache": True})
 
 

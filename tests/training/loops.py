@@ -99,7 +99,11 @@ def train(url, options=None, **parameters):
 def exactly(value):
     """A state as plain values that are equal only if every byte is."""
     if isinstance(value, torch.Tensor):
-        return str(value.dtype), tuple(value.shape), value.detach().reshape(-1).view(torch.uint8).numpy().tobytes()
+        return (
+            str(value.dtype),
+            tuple(value.shape),
+            value.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes(),
+        )
     if isinstance(value, dict):
         return {key: exactly(item) for key, item in value.items()}
     return [exactly(item) for item in value] if isinstance(value, list | tuple) else value

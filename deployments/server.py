@@ -31,6 +31,7 @@ _SQLITE = "sqlite+aiosqlite:///"
 _STOP_SECONDS = 15
 _ALWAYS = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": False,
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": False,
     # Leases in memory are lost in a restart, and healthy runs then crash.
     "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
 }

@@ -32,7 +32,11 @@ def _key_error(key: Any, problem: str) -> PydanticCustomError:
 class Spec(BaseModel):
     """A section of a job file."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        field_title_generator=lambda key, _field: key,  # the UI's form shows the same words as a job file
+    )
 
     @model_validator(mode="wrap")
     @classmethod

@@ -76,6 +76,7 @@ class Stack:
             **self._settings,
             "PREFECT_API_URL": f"{self.address}/api",
             "PREFECT_HOME": str(self.folder / home),
+            "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
             "PREFECT_UI_STATIC_DIRECTORY": str(self.folder / "ui"),
         }
 

@@ -171,10 +171,11 @@ def retry_in_the_browser(stack, folder):
         expect.set_options(timeout=120_000)
         page.route(lambda url: not url.startswith(stack.address), lambda route: route.abort())
 
-        page.goto(deployed["page"])
-        page.get_by_role("button", name="Retry").click()
+        page.goto(f"{stack.address}/v2/runs/flow-run/{run_id}")
+        page.get_by_role("button", name="Open menu").click()
+        page.get_by_role("menuitem", name="Retry").click()
         page.screenshot(path=folder / "retry.png")
-        page.get_by_role("dialog").get_by_role("button", name="Retry").click()
+        page.get_by_role("button", name="Retry").click()
         eventually(lambda: stack.run(run_id)["run_count"] == 2, what="the retry to start")
         assert stack.ending(run_id)["name"] == "Completed", stack.logs(run_id)
 
@@ -183,15 +184,18 @@ def retry_in_the_browser(stack, folder):
         page.screenshot(path=folder / "resumed.png")
 
         (report,) = stack.call("POST", "/artifacts/filter", {"artifacts": {"key": {"any_": ["tiles-report"]}}})
-        page.goto(f"{stack.address}/artifacts/artifact/{report['id']}")
+        page.goto(f"{stack.address}/v2/artifacts/artifact/{report['id']}")
         expect(page.get_by_text("Resumed from step 26")).to_be_visible()
         expect(page.get_by_text("<b>launch</b> *failure*").first).to_be_visible()
         expect(page.get_by_alt_text("samples")).not_to_have_js_property("naturalWidth", 0)
         page.screenshot(path=folder / "report.png")
 
-        page.goto(f"{stack.address}/deployments/deployment/{deployed['id']}/run")
+        page.goto(f"{stack.address}/v2/deployments/deployment/{deployed['id']}/run")
         expect(page.get_by_text("Denoising steps. Default: the pipeline's.")).to_be_visible()
         page.screenshot(path=folder / "form.png")
+        with page.expect_response("**/create_flow_run") as submitted:
+            page.get_by_role("button", name="Submit").click()
+        assert stack.ending(submitted.value.json()["id"])["name"] == "Completed", "the form gives the same job"
 
     assert len(calls.read_text()) == 30, "only the last batch's four missing steps were computed"
     pixels = [np.asarray(Image.open(folder / f"runs/tiles/outputs/{i:05}.png")).tobytes() for i in range(6)]

@@ -31,7 +31,7 @@ def connected() -> Iterator[SyncPrefectClient]:
         url = f"{stack_address_file().read_text()}/api"
     if url is None:
         raise BadInput("No Prefect server is configured. Start one with `stepsafe up`, or set PREFECT_API_URL.")
-    with temporary_settings({"PREFECT_API_URL": url}), get_client(sync_client=True) as client:
+    with temporary_settings({"api.url": url}), get_client(sync_client=True) as client:
         shown = httpx.URL(url).copy_with(userinfo=b"")
         try:
             client.hello().raise_for_status()

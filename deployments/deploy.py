@@ -117,7 +117,8 @@ def _notifies(schema: Any) -> bool:
 
 def _job_parameter(spec: JobSpec, timezone: str | None) -> dict[str, Any]:
     """The job as it must read on a machine with another working folder, environment and clock."""
-    job = spec.model_dump(mode="json", by_alias=True, exclude_unset=True) | {"store": spec.store}
+    job = spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    job["store"] = spec.store
     if timezone and spec.budget.stop_at and " " not in spec.budget.stop_at:
         job["budget"]["stop_at"] += f" {timezone}"
     return job

@@ -55,8 +55,8 @@ def recovery_automations(windows: Windows) -> list[AutomationCore]:
     return [
         _automation(
             "a silent run has crashed",
-            ChangeFlowRunState(
-                state=StateType.CRASHED, message=f"No heartbeat for {windows.silence} s: its machine is gone or frozen."
+            _move_to(
+                StateType.CRASHED, "Crashed", f"No heartbeat for {windows.silence} s: its machine is gone or frozen."
             ),
             posture=Posture.Proactive,
             after={"prefect.flow-run.Running", "prefect.flow-run.heartbeat"},
@@ -65,9 +65,7 @@ def recovery_automations(windows: Windows) -> list[AutomationCore]:
         ),
         _automation(
             "restart a crashed run",
-            ChangeFlowRunState(
-                state=StateType.SCHEDULED, name="AwaitingRetry", message="Restarting from the last checkpoint."
-            ),
+            _move_to(StateType.SCHEDULED, "AwaitingRetry", "Restarting from the last checkpoint."),
             posture=Posture.Proactive,
             # Only a change of state calls the restart off, and not a heartbeat from a process that was given up.
             match={**_ANY_RUN, "prefect.state-type": "*"},
@@ -88,7 +86,7 @@ def _give_up(habit: str, event: str, times: int, match: dict[str, str]) -> Autom
     )
     return _automation(
         f"give up on a run that {habit}",
-        ChangeFlowRunState(state=StateType.FAILED, message=message),
+        _move_to(StateType.FAILED, "Failed", message),
         posture=Posture.Reactive,
         match={**_ANY_RUN, **match},
         expect={_CRASHED},
@@ -96,6 +94,11 @@ def _give_up(habit: str, event: str, times: int, match: dict[str, str]) -> Autom
         threshold=times,
         within=timedelta(days=7),
     )
+
+
+def _move_to(state: StateType, name: str, message: str) -> ChangeFlowRunState:
+    """Never forced, so that the server refuses to crash a run that has ended or is being cancelled."""
+    return ChangeFlowRunState(state=state, name=name, message=message, force=False)
 
 
 def _automation(name: str, action: ChangeFlowRunState | SendNotification, **trigger: Any) -> AutomationCore:

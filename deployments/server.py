@@ -9,7 +9,7 @@ import shutil
 import socket
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,22 +25,24 @@ from prefect.settings import get_current_settings, temporary_settings
 
 from stepsafe.storage.errors import BadInput, StepsafeError
 
+Settings = dict[Any, Any]
+
 HOST = "127.0.0.1"
 
 _SQLITE = "sqlite+aiosqlite:///"
 _STOP_SECONDS = 15
-_ALWAYS = {
-    "PREFECT_SERVER_ANALYTICS_ENABLED": False,
-    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": False,
-    # Leases in memory are lost in a restart, and healthy runs then crash.
-    "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+_ALWAYS: Settings = {
+    "server.analytics_enabled": False,
+    "server.ui.show_promotional_content": False,
+    # Leases in memory are lost in a restart, and with them the slots of healthy runs.
+    "server.concurrency.lease_storage": "prefect.server.concurrency.lease_storage.filesystem",
 }
 # It only records one run. Automations in its database belong to the server that `stepsafe up` starts.
-_EMBEDDED = {"PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED": False, "PREFECT_API_BLOCKS_REGISTER_ON_START": False}
+_EMBEDDED: Settings = {"server.services.triggers.enabled": False, "server.register_blocks_on_start": False}
 
 
 @contextmanager
-def local_server(*, embedded: bool, port: int = 0, settings: Mapping[str, Any] | None = None) -> Iterator[str]:
+def local_server(*, embedded: bool, port: int = 0, database: str | None = None) -> Iterator[str]:
     """Serve on loopback, point this process's Prefect clients at it, and yield its address.
 
     An embedded server has no UI and no scheduler.
@@ -50,9 +52,10 @@ def local_server(*, embedded: bool, port: int = 0, settings: Mapping[str, Any] |
     except (OSError, OverflowError) as error:
         raise BadInput(f"Port {port} cannot be used ({error}). Choose another with --port.") from None
     address = f"http://{HOST}:{listener.getsockname()[1]}"
-    client_settings = {"PREFECT_API_URL": f"{address}/api", "PREFECT_UI_URL": address}
-    own = {**_ALWAYS, **(_EMBEDDED if embedded else {"PREFECT_UI_API_URL": f"{address}/api"}), **(settings or {})}
-    with listener, temporary_settings(client_settings):
+    own = _ALWAYS | (_EMBEDDED if embedded else {"server.ui.api_url": f"{address}/api"})
+    if database is not None:
+        own["server.database.connection_url"] = database
+    with listener, temporary_settings({"api.url": f"{address}/api", "ui_url": address}):
         with temporary_settings(own):
             _create_database()
             app = create_app(ephemeral=embedded, final=True)

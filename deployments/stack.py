@@ -24,8 +24,7 @@ _POSTGRES = re.compile(r"postgres(ql)?(\+asyncpg)?://")
 
 def serve(port: int, database: str | None, on_ready: Callable[[str], None]) -> None:
     """Run until SIGINT or SIGTERM. Jobs then save, and go on by themselves when the stack is up again."""
-    settings = {"PREFECT_API_DATABASE_CONNECTION_URL": _checked_postgres(database)} if database else {}
-    with local_server(embedded=False, port=port, settings=settings) as address:
+    with local_server(embedded=False, port=port, database=_checked_postgres(database) if database else None) as address:
         with get_client(sync_client=True) as client:
             ensure_process_pool(client, DEFAULT_POOL)
         stack_address_file().write_text(address)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import socket
 import threading
 from collections.abc import Iterator
@@ -39,4 +40,6 @@ class Channel:
             self._socket.shutdown(socket.SHUT_WR)
 
     def close(self) -> None:
-        self._socket.close()
+        """At once, even while a reader holds the socket."""
+        if (descriptor := self._socket.detach()) >= 0:
+            os.close(descriptor)

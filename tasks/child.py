@@ -125,9 +125,9 @@ def main(address: str) -> None:
     connection = socket.socket(socket.AF_UNIX)
     if connection.connect_ex(address):
         return  # the supervisor died first
-    # A forked loader worker that kept the socket open would hide this process's death.
-    os.register_at_fork(after_in_child=lambda: connection.fileno() >= 0 and os.close(connection.detach()))
     channel = Channel(connection)
+    # A forked loader worker that kept the socket open would hide this process's death.
+    os.register_at_fork(after_in_child=channel.close)
     channel.send(type="hello", rank=int(os.environ.get("LOCAL_RANK", "0")))
     ours = logging.getLogger("stepsafe")
     ours.addHandler(_Forwarder(channel))

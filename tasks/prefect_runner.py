@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 from prefect import Task
 from prefect.cache_policies import NO_CACHE
-from prefect.states import Completed, Failed, State
+from prefect.client.schemas.objects import State
+from prefect.states import Completed, Failed
 
 from stepsafe.storage.errors import Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job

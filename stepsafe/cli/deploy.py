@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Parameter
 
 from stepsafe.cli.output import JsonFlag, show, show_json, tell
-from stepsafe.cli.run import Overrides, Store, stopping_on_sigterm
+from stepsafe.cli.run import Overrides, Store, stopping_on_sigterm, without_usage_reports
 from stepsafe.storage.errors import BadInput
 
 if TYPE_CHECKING:
@@ -35,6 +35,7 @@ def up(*, port: int = 4200, database: str | None = None) -> None:
     database
         A Postgres URL. Default: SQLite in Prefect's home folder.
     """
+    without_usage_reports()
     from stepsafe.deployments.stack import serve
 
     def announce(address: str) -> None:
@@ -97,6 +98,7 @@ def deploy(
     secrets = _pairs(secret, "--secret", "HF_TOKEN=my-block")
     variables = _job_variables(job_variable) | ({"image": image} if image else {})
 
+    without_usage_reports()
     from stepsafe.deployments.api import connected
     from stepsafe.deployments.deploy import Options, deploy_job
 

@@ -72,6 +72,11 @@ def stopping_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
+def without_usage_reports() -> None:
+    """Call before importing Prefect. With no server configured, its client reports usage unless this is set."""
+    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
+
+
 def _status(spec: JobSpec) -> dict[str, Any]:
     from stepsafe.storage.job import Job
     from stepsafe.storage.status import job_status
@@ -99,6 +104,7 @@ def _run_on_prefect(spec: JobSpec) -> Outcome:
 
     kind = kind_of(spec)
     kind.plan(spec)  # bad input need not wait for a server
+    without_usage_reports()
     # Prefect's account of the run goes to its UI. Here it would repeat each line, and tear the progress bar.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with ExitStack() as stack:

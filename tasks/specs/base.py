@@ -59,25 +59,31 @@ class Spec(BaseModel):
 class BudgetSpec(Spec):
     """When one run saves and pauses. The next run goes on from there."""
 
-    max_time: Duration | None = Field(None, description="Pause this long after the run began, such as 6h or 90 min.")
-    max_steps: int | None = Field(None, gt=0, description="Pause after this many new steps.")
-    stop_at: TimeOfDay | None = Field(None, description='Pause at this time of day: "07:00" or "07:00 Europe/Paris".')
+    max_time: Duration | None = Field(
+        default=None, description="Pause this long after the run began, such as 6h or 90 min."
+    )
+    max_steps: int | None = Field(default=None, gt=0, description="Pause after this many new steps.")
+    stop_at: TimeOfDay | None = Field(
+        default=None, description='Pause at this time of day: "07:00" or "07:00 Europe/Paris".'
+    )
 
 
 class CheckpointSpec(Spec):
     """How often to save."""
 
-    every_steps: int | None = Field(None, gt=0, description="Save after every so many steps.")
-    every_seconds: Duration | None = Field(None, description="Save when this long has passed, such as 60 or 10 min.")
+    every_steps: int | None = Field(default=None, gt=0, description="Save after every so many steps.")
+    every_seconds: Duration | None = Field(
+        default=None, description="Save when this long has passed, such as 60 or 10 min."
+    )
     overhead: float | None = Field(
-        None, gt=0, lt=1, description="Save as often as this share of the loop's time allows, such as 0.01."
+        default=None, gt=0, lt=1, description="Save as often as this share of the loop's time allows, such as 0.01."
     )
 
 
 class ResourcesSpec(Spec):
     """Where the work runs."""
 
-    device: Device = Field("auto", description="auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N.")
+    device: Device = Field(default="auto", description="auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N.")
 
 
 class JobSpec(Spec):
@@ -86,7 +92,9 @@ class JobSpec(Spec):
         default_factory=lambda: absolute_location(default_store()),
         description="The folder or URL that holds jobs, such as s3://bucket/runs. Default: STEPSAFE_STORE or ./runs.",
     )
-    retries: int = Field(3, ge=0, description="How often to try again after failures in a row that made no progress.")
+    retries: int = Field(
+        default=3, ge=0, description="How often to try again after failures in a row that made no progress."
+    )
     budget: BudgetSpec = Field(default_factory=BudgetSpec, description="When one run saves and pauses.")
 
     @property

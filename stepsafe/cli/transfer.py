@@ -23,6 +23,7 @@ def export(
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
     metadata: list[str] | None = None,
     key: str | None = None,
+    batch: int | None = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Write a checkpoint's weights as a diffusers pipeline, a LoRA, or one safetensors file.
@@ -37,6 +38,7 @@ def export(
         dtype: Convert floating-point tensors.
         metadata: KEY=VALUE for the file's header, or KEY=@FILE.json. May be repeated.
         key: Export this part of the checkpoint, such as `optimizer` or `state.params`.
+        batch: Of a generation job, counted from 0. Default: the one in progress, or else the last.
     """
     header = dict(map(_header_entry, metadata or ()))
     url, step = parse_address(job)
@@ -45,7 +47,7 @@ def export(
     from stepsafe.tasks.transfer import export as exporting
     from stepsafe.tasks.transfer.selection import Choice
 
-    done = exporting.export(source, destination, step, Choice(key, weights, trainable_only), dtype, header)
+    done = exporting.export(source, destination, step, Choice(key, weights, trainable_only, batch), dtype, header)
     if as_json:
         show_json(asdict(done))
     else:
@@ -107,6 +109,8 @@ def mirror(job: str, destination: str, /, *, public: bool = False, as_json: Json
     source.require()
     copied, url = mirror_job(source, destination, public), Job(destination).url
     if as_json:
-        show_json({"job": source.url, "mirror": url, **asdict(copied)})
+        show_json(
+            {"job": source.url, "mirror": url, "files": copied.files, "bytes": copied.bytes, "deleted": copied.deleted}
+        )
     else:
         show(f"{url} is up to date: sent {copied.files} files ({copied.bytes / 1e6:.1f} MB), deleted {copied.deleted}.")

@@ -56,12 +56,15 @@ class _Adoption:
         self._averages: list[Member] = []
         self._fresh: list[str] = []
         self._from_weights: list[str] = []
-        for path, target in mapping.items():
+        for path in mapping:
             if lookup(source, path) is None and path not in source:
                 known = [str(key) for key in source]
                 raise BadInput(f'The import has no "{path}".{suggestion(path, known)} It holds: {some(known)}.')
-            if target.partition(".")[0] not in objects:
-                raise BadInput(f'The mapping names "{target}", which is not tracked.{suggestion(target, objects)}')
+        # A later call may track these, so they are no error by themselves.
+        untracked = (target for target in mapping.values() if target.partition(".")[0] not in objects)
+        self._hint = "".join(
+            f' The mapping names "{name}", which is not tracked.{suggestion(name, objects)}' for name in untracked
+        )
 
     def _find(self, name: str) -> Any:
         """The longest mapped start of a tracked name says where it comes from."""
@@ -143,7 +146,7 @@ class _Adoption:
             raise BadInput(
                 f"The tracked objects do not match the imported checkpoint.{lines}\n"
                 f"The import holds: {some(self._source.keys())}. "
-                'Say which is which with a mapping, such as {"state_dict": "model"}.'
+                f'Say which is which with a mapping, such as {{"state_dict": "model"}}.{self._hint}'
             )
 
     def load(self) -> None:

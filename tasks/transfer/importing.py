@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.attempts import set_goal
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
+from stepsafe.storage.status import publish_latest
 from stepsafe.tasks.transfer import contents
 from stepsafe.tasks.transfer.formats import Incomplete, read_json
 from stepsafe.tasks.transfer.layouts import Foreign, find_checkpoint
@@ -17,6 +19,8 @@ from stepsafe.tasks.transfer.sources import open_source
 
 log = logging.getLogger(__name__)
 
+# Run and the recipes give these keys of the metadata a meaning.
+_RESERVED = ("run", "trainable", "pipeline", "lora")
 _NO_JOURNAL = "a journal of the denoiser's outputs, so it can be shown and exported but not resumed"
 
 
@@ -42,6 +46,8 @@ def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str,
             writer.save(
                 found.step, state, metrics=newest, metadata=_as_json(found.metadata) | {"imported": summary}, log=rows
             )
+        set_goal(job, summary["total_steps"])
+        publish_latest(job)
     return summary
 
 
@@ -78,6 +84,6 @@ def _metrics_beside(found: Foreign) -> Any:
 
 def _as_json(metadata: Any) -> dict[str, Any]:
     """What JSON cannot hold is still in the tree."""
-    items = metadata.items() if isinstance(metadata, dict) else ()
+    items = [item for item in metadata.items() if item[0] not in _RESERVED] if isinstance(metadata, dict) else []
     plain = (str, int, float, type(None))
     return {str(key): part for key, part in items if all(isinstance(leaf, plain) for _, leaf in contents.leaves(part))}

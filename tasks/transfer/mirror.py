@@ -10,11 +10,13 @@ import time
 from types import TracebackType
 from typing import Self
 
-from stepsafe.storage.errors import BadInput, Paused, StepsafeError, StoreError
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError
+from stepsafe.storage.files import Bytes
 from stepsafe.storage.history import Listing
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.stream import Stream
-from stepsafe.tasks.transfer.replica import Copied, Replica
+from stepsafe.tasks.transfer.hub import HubUpload
+from stepsafe.tasks.transfer.replica import Copied, Memory, Update
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,10 @@ def _on_hub(url: str) -> bool:
     return url.startswith("hf://")
 
 
+def _hub_upload(url: str, public: bool = False) -> HubUpload | None:
+    return HubUpload(url, public) if _on_hub(url) else None
+
+
 def _target(job: Job, destination: str) -> Job:
     target = Job(destination)
     first, second = sorted(f"{url if '://' in url else os.path.realpath(url)}/" for url in (job.url, target.url))
@@ -37,21 +43,19 @@ def _target(job: Job, destination: str) -> Job:
     return target
 
 
-def _update(replica: Replica, job: Job, target: Job, public: bool = False) -> Copied:
-    if not _on_hub(target.url):
-        return replica.update(target.files)
-    from stepsafe.tasks.transfer.hub import HubUpload
-
-    upload = HubUpload(target.url, public)
-    copied = replica.update(upload)
-    upload.commit(f"Mirror {job.name}")
+def _update(job: Job, target: Job, memory: Memory | None = None, public: bool = False) -> Copied:
+    upload = _hub_upload(target.url, public)
+    copied = Update(job, target, upload or target.files, memory).run()
+    if upload:
+        upload.commit(f"Mirror {job.name}")
+    for step, problem in copied.damaged.items():
+        raise CorruptCheckpoint(f"All that verifies was copied to {target.url}, but not step {step}: {problem}.")
     return copied
 
 
 def mirror_job(job: Job, destination: str, public: bool = False) -> Copied:
     """Make `destination` a copy of the job, sending only what it lacks."""
-    target = _target(job, destination)
-    return _update(Replica(job, target), job, target, public)
+    return _update(job, _target(job, destination), public=public)
 
 
 def mirror_quietly(job: Job, destination: str) -> None:
@@ -76,15 +80,13 @@ def restore_if_lost(job: Job, destination: str) -> None:
     if JOB_FILE not in job.files.list(identity.folder):
         for stream in streams:
             _discard_strays(stream, copy)
-    Replica(copy, job).update(_Restoring(job, streams))
+    for step, problem in Update(copy, job, _Restoring(job, streams)).run().damaged.items():
+        log.warning("Step %d could not be restored: %s.", step, problem)
 
 
 def _holds_job(copy: Job, job: Job) -> bool:
     try:
-        if _on_hub(copy.url):
-            from stepsafe.tasks.transfer.hub import HubUpload
-
-            HubUpload(copy.url)  # to a reader without the right token, a private repository looks like none at all
+        _hub_upload(copy.url)  # to a reader without the right token, a private repository looks like none at all
         return copy.identity() is not None
     except StoreError as error:
         raise type(error)(
@@ -106,7 +108,7 @@ class _Restoring:
         self._files = job.files
         self._streams = streams
 
-    def publish(self, path: str, data: bytes | bytearray | memoryview) -> None:
+    def publish(self, path: str, data: Bytes) -> None:
         if path == JOB_FILE:
             for stream in self._streams:
                 highest = max((int(name) for name in self._files.list(stream.claims) if name.isdecimal()), default=0)
@@ -123,7 +125,7 @@ class Mirror:
     def __init__(self, job: Job, destination: str) -> None:
         self._job = job
         self._target = _target(job, destination)
-        self._replica = Replica(job, self._target)
+        self._memory = Memory()
         self._wanted, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="stepsafe-mirror", daemon=True)
         self._problem: str | None = None
@@ -160,9 +162,9 @@ class Mirror:
     def _try_update(self) -> bool:
         try:
             self._release_pins()
-            _update(self._replica, self._job, self._target)
+            _update(self._job, self._target, self._memory)
         except Exception as error:
-            self._replica.forget()
+            self._memory = Memory()  # what was sent may not have arrived
             if self._problem != type(error).__name__:
                 _warn(self._target.url, error)
             self._problem = type(error).__name__

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import logging
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
 from stepsafe.storage.files import Bytes, is_temporary
 from stepsafe.storage.history import Entry, Listing, marker_name, position_of
 from stepsafe.storage.job import JOB_FILE, Job
@@ -19,10 +19,9 @@ from stepsafe.storage.pins import pinned
 from stepsafe.storage.sealed import digest, read_sealed, seal
 from stepsafe.storage.stream import Stream
 
-log = logging.getLogger(__name__)
-
 _THREADS = 4
 _SMALL_FILE = 4096
+_MOST_ROUNDS = 20
 
 
 class Sink(Protocol):
@@ -36,63 +35,85 @@ class Copied:
     files: int = 0
     bytes: int = 0
     deleted: int = 0
+    damaged: dict[int, str] = field(default_factory=dict)
+    """The steps that were left out, and why."""
 
 
-class Replica:
-    """The copy is a job like any other. One object serves many updates, and remembers what it has read."""
+@dataclass
+class Memory:
+    """What one update has read, which the next need not read again."""
 
-    def __init__(self, source: Job, target: Job) -> None:
-        self._source, self._target = source, target
-        self._folder = source.require().folder
-        self._index_path = f"{self._folder}/mirrored.json"
-        self._data_of: dict[str, frozenset[str]] = {}
-        self._hashed: dict[str, int] = {}
+    data_files: dict[str, frozenset[str]] = field(default_factory=dict)
+    hashed_at_size: dict[str, int] = field(default_factory=dict)
 
-    def update(self, sink: Sink) -> Copied:
-        """Send what the target lacks to `sink`, which writes to the target."""
-        self._is_job = self._target_is_this_job()
-        self._sink, self._copied = sink, Copied()
-        # Listed in this order, the target is never ahead of the source, and no record is ahead of its checkpoint.
-        self._present = self._target.files.walk()
-        loose = self._loose_files()
-        index = self._read_index()
-        known = dict(index)
-        obsolete = [path for name in self._source.streams() for path in self._update_stream(name)]
-        for path, size in loose.items():
-            self._update_loose(path, size, index)
+
+class _Collected(Exception):
+    """The source's newest checkpoint expired before it could be pinned."""
+
+
+class Update:
+    """Sends what `target` lacks to `sink`, which writes there. The copy is a job like any other."""
+
+    def __init__(self, source: Job, target: Job, sink: Sink, memory: Memory | None = None) -> None:
+        self._source, self._target, self._sink = source, target, sink
+        self._memory = memory or Memory()
+        self._identity = source.require()
+        self._copied = Copied()
+        there = target.identity()
+        if there is not None and there.id != self._identity.id:
+            raise BadInput(f"{target.url} holds another job. Choose another place, or remove it with `stepsafe rm`.")
+        self._is_first = there is None
+        # Listed before the source, so that it cannot seem to be ahead.
+        self._present = target.files.walk()
+        self._had: dict[str, list[str]] = defaultdict(list)
+        for folder, _, name in (path.rpartition("/") for path in self._present):
+            self._had[folder].append(name)
+        self._index_path = f"{self._identity.folder}/mirrored.json"
+        self._index = self._read_index()
+
+    def run(self) -> Copied:
+        indexed, folder = dict(self._index), f"{self._identity.folder}/records"
+        # Records vouch for checkpoints and views, so they are listed before those and copied after them.
+        records = {f"{folder}/{name}": size for name, size in self._source.files.walk(folder).items()}
+        obsolete = self._copy_streams()
+        self._copy_replaceable(records)
+        if self._copied.damaged and not Listing.parse(path.rpartition("/")[2] for path in self._present).entries:
+            # As a job with no checkpoint, the copy would start from zero.
+            raise CorruptCheckpoint(
+                f"No checkpoint of {self._source.url} verifies: {min(self._copied.damaged.values())}."
+            )
+        self._source.ensure_is(self._identity)
         # The identity goes last: until then, a first copy that was cut short is not taken for a job.
-        self._source.ensure_is(self._source.require())
-        for path in (f"{self._folder}/{JOB_FILE}", JOB_FILE):
-            self._update_loose(path, 0, index, source_path=JOB_FILE)
-        if index != known:
-            sink.publish(self._index_path, seal({"hashes": index}))
-        obsolete += [
-            path for path in self._present if path.startswith(f"{self._folder}/records/") and path not in loose
-        ]
+        self._copy_replaceable(dict.fromkeys([f"{self._identity.folder}/{JOB_FILE}", JOB_FILE], 0))
+        if self._index != indexed:
+            self._sink.publish(self._index_path, seal({"hashes": self._index}))
+        obsolete += [path for path in self._present if path.startswith(f"{folder}/") and path not in records]
         for path in obsolete:
-            sink.delete(path)
+            self._sink.delete(path)
         self._copied.deleted = len(obsolete)
         return self._copied
 
-    def forget(self) -> None:
-        """After a failed update, when what was sent may not have arrived."""
-        self._hashed.clear()
+    def _copy_streams(self) -> list[str]:
+        """Returns what the target no longer needs."""
+        for _ in range(_MOST_ROUNDS):
+            stores = [CheckpointStore(self._source, stream=name) for name in self._source.streams()]
+            listings = [store.stream().listing() for store in stores]
+            for store, listing in zip(stores, listings, strict=True):
+                self._copy_claims(store.stream(), listing)
+            # A resume makes only its own checkpoint's views again, so earlier ones must be there before it is.
+            self._copy_replaceable(self._views())
+            try:
+                return [path for pair in zip(stores, listings, strict=True) for path in self._copy_stream(*pair)]
+            except _Collected:
+                continue
+        raise StoreUnavailable(f"The checkpoints of {self._source.url} expire before they can be copied. Keep more.")
 
-    def _target_is_this_job(self) -> bool:
-        there = self._target.identity()
-        if there is not None and there.id != self._source.require().id:
-            raise BadInput(
-                f"{self._target.url} holds another job. Choose another place, or remove it with `stepsafe rm`."
-            )
-        return there is not None
-
-    def _loose_files(self) -> dict[str, int]:
-        """Views and records, which may be replaced under their names. Records vouch for views, so they follow."""
+    def _views(self) -> dict[str, int]:
         files = self._source.files
         found = files.list()
-        for folder in (*filter(is_view_path, files.folders()), f"{self._folder}/records"):
+        for folder in filter(is_view_path, files.folders()):
             found |= {f"{folder}/{path}": size for path, size in files.walk(folder).items()}
-        return {path: size for path, size in found.items() if path != JOB_FILE and not _is_incidental(path)}
+        return {path: size for path, size in found.items() if path not in (JOB_FILE, ".gitattributes")}
 
     def _read_index(self) -> dict[str, str]:
         try:
@@ -100,16 +121,19 @@ class Replica:
         except (FileNotFoundError, CorruptCheckpoint):
             return {}
 
-    def _update_loose(self, path: str, size: int, index: dict[str, str], source_path: str | None = None) -> None:
-        if size > _SMALL_FILE and self._hashed.get(path) == size == self._present.get(path):
-            return
-        try:
-            data = self._source.files.read(source_path or path)
-        except FileNotFoundError:
-            return
-        if index.get(path) != digest(data) or self._present.get(path) != len(data):
-            self._send([path], lambda _: data)
-        index[path], self._hashed[path] = digest(data), len(data)
+    def _copy_replaceable(self, sizes: dict[str, int]) -> None:
+        """Such files may change under their names, so an index in the target says which bytes it has."""
+        for path, size in sizes.items():
+            seen = size > _SMALL_FILE and self._memory.hashed_at_size.get(path) == size == self._present.get(path)
+            if seen or is_temporary(path):
+                continue
+            try:
+                data = self._source.files.read(path)
+            except FileNotFoundError:
+                continue
+            if self._index.get(path) != digest(data) or self._present.get(path) != len(data):
+                self._send([path], {path: data}.__getitem__)
+            self._index[path], self._memory.hashed_at_size[path] = digest(data), len(data)
 
     def _send(self, paths: Iterable[str], read: Callable[[str], Bytes]) -> None:
         def send(path: str) -> tuple[str, int]:
@@ -127,81 +151,59 @@ class Replica:
         paths = (f"{folder}/{name}" for name in names if not is_temporary(name))
         self._send([path for path in paths if path not in self._present], self._source.files.read)
 
-    def _names_in(self, folder: str) -> list[str]:
-        return [path.rpartition("/")[2] for path in self._present if path.rpartition("/")[0] == folder]
-
-    def _update_stream(self, name: str) -> list[str]:
-        """Returns what the target no longer needs, manifests first."""
-        store = CheckpointStore(self._source, stream=name)
-        stream, files = store.stream(), self._source.files
-        listing, claims = stream.listing(), files.list(stream.claims)
-        theirs = Listing.parse(self._names_in(stream.manifests))
-        if self._is_job:
-            self._refuse_if_ahead(stream, listing, theirs, claims)
+    def _copy_claims(self, stream: Stream, ours: Listing) -> None:
+        """A copy that was run as a job of its own, or that outlived an older backup of the source, is ahead."""
+        claims = self._source.files.list(stream.claims)
+        theirs = max((name for name in self._had[stream.claims] if name.isdecimal()), key=int, default=None)
+        if not self._is_first and theirs is not None:
+            path, newest = f"{stream.claims}/{theirs}", Listing.parse(self._had[stream.manifests]).entries[-1:]
+            same = theirs in claims and self._target.files.read(path) == self._source.files.read(path)
+            if not same or newest > ours.entries[-1:]:
+                raise BadInput(
+                    f"{self._target.url} holds work that {self._source.url} does not, so it was left as it is. "
+                    "Mirror to another place, or remove the one that you do not want with `stepsafe rm`."
+                )
         self._send_missing(stream.claims, claims)
-        history = listing.history()
-        kept = []
+
+    def _copy_stream(self, store: CheckpointStore, listing: Listing) -> list[str]:
+        """Returns what the target no longer needs, with manifests before their files."""
+        stream, history, damaged = store.stream(), listing.history(), False
+        kept: dict[Entry, frozenset[str]] = {}
         for entry in reversed(history):
-            if self._update_checkpoint(store, listing, entry):
-                kept.append(entry)
-        pins = [name for name in files.list(stream.pins) if name.endswith(".pin") and ".held-" not in name]
+            try:
+                kept[entry] = self._copy_checkpoint(store, listing, entry)
+            except (BadInput, CorruptCheckpoint) as error:
+                if isinstance(error, CorruptCheckpoint) and entry in stream.listing().entries:
+                    self._copied.damaged[entry.step], damaged = str(error), True
+                elif entry == history[-1]:
+                    raise _Collected from None
+        pins = [name for name in stream.files.list(stream.pins) if name.endswith(".pin") and ".held-" not in name]
         self._send_missing(stream.pins, pins)
-        obsolete = [f"{stream.pins}/{name}" for name in self._names_in(stream.pins) if name not in pins]
-        if kept[:1] != history[-1:] or not kept:
+        obsolete = [f"{stream.pins}/{name}" for name in self._had[stream.pins] if name not in pins]
+        if damaged or not kept:  # the copy's older checkpoints may be the only good ones
             return obsolete
-        needed = frozenset().union(*(self._data_of[stream.manifest_path(entry)] for entry in kept))
-        # A checkpoint that is damaged only in the source is worth most in the copy.
-        if any(
-            entry in history and entry not in kept and entry in stream.listing().entries for entry in theirs.entries
-        ):
-            return obsolete
-        obsolete += [stream.manifest_path(entry) for entry in theirs.entries if entry not in kept]
-        unneeded = (name for name in self._names_in(stream.data) if name not in needed)
-        return obsolete + [f"{stream.data}/{n}" for n in unneeded if (at := position_of(n)) and at <= kept[0].position]
+        theirs = Listing.parse(self._had[stream.manifests]).entries
+        obsolete += [stream.manifest_path(entry) for entry in theirs if entry not in kept]
+        unneeded = set(self._had[stream.data]).difference(*kept.values())
+        head = history[-1].position
+        return obsolete + [f"{stream.data}/{name}" for name in unneeded if (at := position_of(name)) and at <= head]
 
-    def _refuse_if_ahead(self, stream: Stream, ours: Listing, theirs: Listing, claims: dict[str, int]) -> None:
-        """A copy that was run as a job of its own, or that outlived an older backup of the source, holds other work."""
-        their_claims = sorted(name for name in self._names_in(stream.claims) if name.isdecimal())
-        ahead = theirs.entries[-1:] > ours.entries[-1:]
-        if their_claims and not ahead:
-            path = f"{stream.claims}/{their_claims[-1]}"
-            ahead = their_claims[-1] not in claims or self._target.files.read(path) != self._source.files.read(path)
-        if ahead:
-            raise BadInput(
-                f"{self._target.url} holds work that {self._source.url} does not, so it was left as it is. "
-                "Mirror to another place, or remove the one that you do not want with `stepsafe rm`."
-            )
-
-    def _update_checkpoint(self, store: CheckpointStore, listing: Listing, entry: Entry) -> bool:
-        """False if it was collected before it could be copied, or is damaged."""
+    def _copy_checkpoint(self, store: CheckpointStore, listing: Listing, entry: Entry) -> frozenset[str]:
+        """Returns the names of its data files."""
         stream = store.stream()
         path = stream.manifest_path(entry)
-        try:
-            if path not in self._data_of:
-                self._data_of[path] = frozenset(stream.manifest(entry).contents.files)
-            if path in self._present and all(f"{stream.data}/{name}" in self._present for name in self._data_of[path]):
-                return True
-            with ExitStack() as holding:
-                if not self._source.url.startswith("hf://"):  # a pin there would be a commit
-                    holding.enter_context(pinned(store, entry, holder="mirror"))
-                self._copy_checkpoint(stream, listing, entry)
-        except (BadInput, CorruptCheckpoint) as error:
-            if entry in stream.listing().entries and isinstance(error, CorruptCheckpoint):
-                log.warning("Step %d was not copied to %s: %s.", entry.step, self._target.url, error)
-            return False
-        return True
-
-    def _copy_checkpoint(self, stream: Stream, listing: Listing, entry: Entry) -> None:
-        expected = {
-            f"{stream.data}/{name}": (name, file) for name, file in stream.manifest(entry).contents.files.items()
-        }
-        missing = [path for path, (_, file) in expected.items() if self._present.get(path) != file.size]
-        self._send(missing, lambda path: stream.data_file(*expected[path]))
-        segments = stream.files.list(stream.metrics)
-        self._send_missing(stream.metrics, (n for n in segments if (at := position_of(n)) and at <= entry.position))
-        self._send_missing(stream.manifests, (marker_name(*branch) for branch in listing.parents.items()))
-        self._send_missing(stream.manifests, [entry.name])
-
-
-def _is_incidental(path: str) -> bool:
-    return is_temporary(path) or path == ".gitattributes"
+        if path not in self._memory.data_files:
+            self._memory.data_files[path] = frozenset(stream.manifest(entry).contents.files)
+        names = self._memory.data_files[path]
+        if path in self._present and all(f"{stream.data}/{name}" in self._present for name in names):
+            return names
+        # On the Hub, a pin would be a commit.
+        with nullcontext() if stream.files.url.startswith("hf://") else pinned(store, entry, holder="mirror"):
+            files = {f"{stream.data}/{item[0]}": item for item in stream.manifest(entry).contents.files.items()}
+            missing = [each for each, (_, file) in files.items() if self._present.get(each) != file.size]
+            self._send(missing, lambda each: stream.data_file(*files[each]))
+            segments = stream.files.list(stream.metrics)
+            self._send_missing(stream.metrics, (n for n in segments if (at := position_of(n)) and at <= entry.position))
+            self._send_missing(stream.manifests, (marker_name(*branch) for branch in listing.parents.items()))
+            self._send_missing(stream.manifests, [entry.name])
+        return names

@@ -14,8 +14,7 @@ from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.pins import pinned
-from stepsafe.storage.status import step_streams
-from stepsafe.storage.stream import MAIN
+from stepsafe.storage.selection import select_store
 from stepsafe.tasks.training.wording import dotted, some
 from stepsafe.tasks.transfer.contents import as_tensor, is_array, is_ema, leaves, lookup
 
@@ -25,6 +24,8 @@ Tensors = dict[str, torch.Tensor]
 Which = Literal["ema", "raw"]
 
 _USUAL_NAMES = ("model", "state_dict", "model_state_dict", "model_params", "params", "unet", "transformer")
+_AVERAGE_PREFIXES = ("", "weights.", "module.", "ema_model.", "params.")
+_BUFFERS = ("running_mean", "running_var", "num_batches_tracked")
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Choice:
     key: str | None = None
     weights: Which | None = None
     trainable_only: bool = False
+    batch: int | None = None
 
 
 def newest_weights(url: str) -> Weights:
@@ -50,19 +52,11 @@ def newest_weights(url: str) -> Weights:
 
 
 def read_weights(job: Job, step: int | None, choice: Choice) -> Weights:
-    store = CheckpointStore(job, stream=_stream_with(job, step))
+    store = select_store(job, choice.batch)
     found = store.stream().newest(lambda entry: weights_at(store, entry, choice), step)
     if found is None:
         raise BadInput(f"{job.url} has no checkpoint yet, so there is nothing to export.")
     return found
-
-
-def _stream_with(job: Job, step: int | None) -> str:
-    """Of a generation job's batches, the last that has the step."""
-    for name in reversed(step_streams(job)):
-        if (steps := CheckpointStore(job, stream=name).steps()) and (step is None or step in steps):
-            return name
-    return next(reversed(step_streams(job)), MAIN)
 
 
 def weights_at(store: CheckpointStore, entry: Entry, choice: Choice) -> Weights:
@@ -139,16 +133,22 @@ def _tensors_at(state: Any, path: str, outline: Any) -> Tensors:
 
 
 def _averaged(average: Any, raw: Tensors, trainable: list[str] | None, name: str) -> Tensors:
-    """An average's tensors under the weights' names. It may hold them by name, under a prefix, or by position."""
+    """An average's tensors under the weights' names, with each of a tied weight's names."""
+    first_names: dict[object, str] = {}
+    first = {key: first_names.setdefault((each.data_ptr(), each.shape), key) for key, each in raw.items()}
     found = {key: as_tensor(value) for key, value in _arrays(average).items()}
-    for prefix in ("", "weights.", "module.", "ema_model.", "params."):
-        named = {key: found[prefix + key] for key in raw if prefix + key in found}
-        if named and all(tensor.shape == raw[key].shape for key, tensor in named.items()):
-            return named
+    by_name = ({key: found[prefix + key] for key in raw if prefix + key in found} for prefix in _AVERAGE_PREFIXES)
+    # diffusers' EMAModel keeps a list, of all parameters or of the trainable ones.
     listed = [tensor for key, tensor in found.items() if key.startswith("shadow_params.")]
-    for names in (trainable or [], list(raw)):
-        if listed and [tensor.shape for tensor in listed] == [raw[key].shape for key in names if key in raw]:
-            return dict(zip(names, listed, strict=True))
+    distinct = list(first_names.values())
+    orders = (
+        [key for key in distinct if key in (trainable or ())],
+        [key for key in distinct if not key.endswith(_BUFFERS)],
+    )
+    by_position = (dict(zip(keys, listed, strict=True)) for keys in orders if len(keys) == len(listed))
+    for named in (*by_name, *by_position):
+        if named and all(tensor.shape == raw[key].shape for key, tensor in named.items()):
+            return {key: named[first[key]] for key in raw if first[key] in named} | named
     raise BadInput(
         f'"{name}" does not line up with the weights. Export it as it is with `--key {name}`, or use `--weights raw`.'
     )

@@ -24,6 +24,7 @@ from stepsafe.storage.errors import (
 )
 
 if TYPE_CHECKING:
+    from stepsafe.flows.drill import drill
     from stepsafe.flows.task import task
     from stepsafe.tasks.generators import capture_generators, restore_generators
     from stepsafe.tasks.replay.resumable import resumable
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Run": "stepsafe.tasks.training.run",
     "capture_generators": "stepsafe.tasks.generators",
+    "drill": "stepsafe.flows.drill",
     "load_trainable": "stepsafe.tasks.transfer.weights",
     "restore_generators": "stepsafe.tasks.generators",
     "resumable": "stepsafe.tasks.replay.resumable",
@@ -52,6 +54,7 @@ __all__ = [
     "StoreUnavailable",
     "Superseded",
     "capture_generators",
+    "drill",
     "load_trainable",
     "restore_generators",
     "resumable",

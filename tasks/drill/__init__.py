@@ -1,0 +1,1 @@
+"""Putting a job through faults, and finding out why its result changed."""

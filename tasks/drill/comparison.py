@@ -1,0 +1,51 @@
+"""Whether two jobs ended the same: checkpoints, metric history and files."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+from stepsafe.storage.difference import Difference, differences
+from stepsafe.storage.files import is_temporary
+from stepsafe.storage.job import Job
+from stepsafe.storage.sealed import digest
+from stepsafe.storage.status import step_streams
+from stepsafe.storage.store import CheckpointStore
+
+_FOLDERS_OF_RESULTS = ("outputs", "samples", "export")
+
+
+def compare(expected: Job, actual: Job) -> list[Difference]:
+    found: list[Difference] = []
+    for name in sorted({*step_streams(expected), *step_streams(actual)}):
+        stores = [CheckpointStore(job, stream=name) for job in (expected, actual)]
+        found += differences(*map(_result, stores), path="" if expected.require().kind == "train" else name)
+        for rows in itertools.zip_longest(*(store.log() for store in stores)):
+            if changed := list(differences(*rows, path=f"metrics at step {(rows[0] or rows[1])['step']}")):
+                found += changed
+                break
+    return [*found, *differences(_files(expected), _files(actual))]
+
+
+def first_differing_latents(expected: Job, actual: Job) -> tuple[int, list[str]] | None:
+    """The first step, counted over the batches, at which two generation jobs that kept their steps part ways."""
+    before = 0
+    for name in step_streams(expected):
+        stores = [CheckpointStore(job, stream=name) for job in (expected, actual)]
+        for step in sorted(set(stores[0].steps()) & set(stores[1].steps())):
+            if changed := list(differences(*(_result(store, step) for store in stores), path=name)):
+                return before + step, [each.name for each in changed]
+        before += max(stores[0].steps(), default=0)
+    return None
+
+
+def _result(store: CheckpointStore, step: int | None = None) -> Any:
+    """A journal also holds what differs between processes and decides nothing, such as unused generators."""
+    if (checkpoint := store.load(step)) is None or store.job.require().kind == "train":
+        return checkpoint and checkpoint.state
+    return {key: value for key, value in checkpoint.state.items() if key.endswith("latents")}
+
+
+def _files(job: Job) -> dict[str, str]:
+    paths = [f"{folder}/{name}" for folder in _FOLDERS_OF_RESULTS for name in sorted(job.files.walk(folder))]
+    return {path: digest(job.files.read(path)) for path in paths if not is_temporary(path)}

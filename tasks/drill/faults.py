@@ -1,0 +1,47 @@
+"""The faults of a drill, and when each strikes."""
+
+from __future__ import annotations
+
+import random
+from dataclasses import dataclass
+
+from stepsafe.storage.job import Job
+from stepsafe.storage.selection import select_store
+
+MID_STEP, MID_SAVE = "SIGKILL in mid-step", "SIGKILL in mid-save"
+SIGTERM, DAMAGE, FREEZE = "SIGTERM", "damaged checkpoint", "frozen writer"
+KINDS = (MID_STEP, MID_SAVE, SIGTERM, DAMAGE, FREEZE)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """It strikes at the first chance from `step` on. `instant`, from 0 to 1, is how far into that step or save."""
+
+    kind: str
+    step: int
+    instant: float
+
+
+def plan_faults(count: int, seed: int, interval: int, total: int) -> list[Fault]:
+    """Every kind in turn, in a seeded order. All come after the first save, or no resume would be put to the test."""
+    dice = random.Random(seed)
+    kinds = [kind for _ in range(0, count, len(KINDS)) for kind in dice.sample(KINDS, len(KINDS))][:count]
+    # Each fault may use up a step and a save, so room is left for the later ones.
+    candidates = range(interval + 1, max(interval + 2, total - max(interval, count // 2)))
+    steps = dice.sample(candidates, count) if count <= len(candidates) else dice.choices(candidates, k=count)
+    return [Fault(kind, step, dice.random()) for kind, step in zip(kinds, sorted(steps), strict=True)]
+
+
+def damage_newest(job: Job, instant: float) -> int:
+    """Flip one bit that only the newest checkpoint needs. Returns the steps that this costs: 0 if it was not done."""
+    store = select_store(job)
+    stream, history = store.stream(), store.history()
+    if not history or history[-1].final or (len(history) == 1 and job.require().kind == "train"):
+        return 0
+    newest = history[-1]
+    own = [name for name in stream.manifest(newest).contents.files if name.startswith(newest.position.name)]
+    path = f"{stream.data}/{own[0]}" if own else stream.manifest_path(newest)
+    data = bytearray(job.files.read(path))
+    data[int(instant * len(data))] ^= 1
+    job.files.publish(path, data)
+    return newest.step - (history[-2].step if len(history) > 1 else 0)

@@ -1,0 +1,118 @@
+"""The drill's hand inside the child. A signal from outside would come too late for a step of a millisecond."""
+
+from __future__ import annotations
+
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from stepsafe.storage.files import Files
+from stepsafe.tasks import child
+from stepsafe.tasks.drill import faults
+from stepsafe.tasks.drill.faults import Fault
+from stepsafe.tasks.drill.suspects import Suspects
+from stepsafe.tasks.drill.trace import fingerprints
+from stepsafe.tasks.progress import Progress, listening
+from stepsafe.tasks.training.run import current
+
+_SIGNALS = {faults.SIGTERM: signal.SIGTERM, faults.DAMAGE: signal.SIGTERM, faults.FREEZE: signal.SIGSTOP}
+_saboteurs: list[Saboteur] = []
+
+
+def arm(trace: str, start: int, end: int | None, fault: dict[str, Any] | None, wake: int | None) -> None:
+    """Among several ranks, the first is traced and struck."""
+    if not _saboteurs and os.environ.get("RANK", "0") == "0":
+        _saboteurs.append(Saboteur(trace, start, end, Fault(**fault) if fault else None, wake))
+        child.lifetime.enter_context(listening(_saboteurs[0].on_progress))
+
+
+class Saboteur:
+    """Traces each step after `start`, wakes the frozen process `wake`, and strikes before step `end`."""
+
+    def __init__(self, trace: str, start: int, end: int | None, fault: Fault | None, wake: int | None) -> None:
+        self._trace = os.open(trace, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        self._step, self._end, self._fault, self._wake = start, end, fault, wake
+        self._due = False
+        self._striking = threading.Lock()
+        self._step_began: float | None = None
+        self._names: list[str] = []
+        self._suspects = Suspects()
+        self._watch_saves()
+
+    def on_progress(self, progress: Progress) -> None:
+        if progress.step > self._step:
+            self._step = progress.step
+            seconds = 0.0 if self._step_began is None else time.perf_counter() - self._step_began
+            self._note("step", seconds=seconds, **self._observe())
+            if self._wake is not None:
+                with suppress(ProcessLookupError):
+                    os.kill(self._wake, signal.SIGCONT)
+                self._wake = None
+            if self._fault is not None and self._step >= self._fault.step:
+                self._take_aim(self._fault, seconds)
+        self._step_began = time.perf_counter()
+
+    def _observe(self) -> dict[str, Any]:
+        if (run := current()) is None:
+            return {}
+        found = fingerprints(run.tracked.state())
+        renamed, self._names = list(found) != self._names, list(found)
+        if suspects := self._suspects.look(run.tracked.objects()):
+            self._note("suspects", suspects=suspects)
+        return {"hashes": " ".join(found.values()), **({"names": self._names} if renamed else {})}
+
+    def _take_aim(self, fault: Fault, step_seconds: float) -> None:
+        if fault.kind == faults.MID_SAVE:
+            self._due = True
+        elif self._due:
+            self._strike()  # the step was quicker than the timer
+        elif self._end is None or self._step < self._end:
+            self._due = True
+            if fault.kind == faults.MID_STEP:
+                threading.Timer(fault.instant * step_seconds, self._strike).start()
+            else:
+                self._strike()
+
+    def _strike(self) -> None:
+        with self._striking:
+            fault, self._fault = self._fault, None
+            if fault is not None:
+                self._note("fault", pid=os.getpid())
+                # Aimed at this thread, so that it does not run on while another takes the signal.
+                signal.pthread_kill(threading.get_ident(), _SIGNALS.get(fault.kind, signal.SIGKILL))
+
+    def _watch_saves(self) -> None:
+        """Only this process is changed. A save is cut short after a data file, before its commit, or just after it."""
+        write, create = Files.write, Files.create
+
+        def passing(phase: int) -> None:
+            fault = self._fault
+            if self._due and fault is not None and fault.kind == faults.MID_SAVE and phase >= int(3 * fault.instant):
+                self._strike()
+
+        def watched_write(files: Files, path: str, data: Any) -> None:
+            write(files, path, data)
+            passing(0)
+
+        def watched_create(
+            files: Files, path: str, data: bytes, before_retry: Callable[[], None] | None = None
+        ) -> bool:
+            if "/manifests/" not in path:
+                return create(files, path, data, before_retry)
+            passing(1)
+            created = create(files, path, data, before_retry)
+            self._note("save")
+            passing(2)
+            return created
+
+        for name, watched in (("write", watched_write), ("create", watched_create)):
+            setattr(Files, name, watched)
+
+    def _note(self, event: str, **facts: Any) -> None:
+        line = json.dumps({"event": event, "step": self._step, "time": time.time(), **facts})
+        os.write(self._trace, f"{line}\n".encode())

@@ -147,6 +147,8 @@ def _bound_restarts(run: FlowRun, job: Job) -> None:
 
 
 def _state_for(error: StepsafeError) -> State[Any]:
+    error.__traceback__ = error.__cause__ = None  # a worker logs the error again, and its message says all there is
+    error.__suppress_context__ = True
     if isinstance(error, Superseded):
         return Cancelled(name="Superseded", message=str(error), data=error)
     if isinstance(error, Paused) and error.reason != "signal":

@@ -22,7 +22,7 @@ class PrefectRunner(Runner):
         tries = Tries(self, name, work, job, retries)
         # The result stays here: Prefect would walk all through it, and the store is what says that work is done.
         results: list[T] = []
-        errors: list[StepsafeError] = []
+        errors: list[Exception] = []
 
         def try_once() -> State[Any] | None:
             try:
@@ -35,6 +35,9 @@ class PrefectRunner(Runner):
                 if error.retryable and not tries.fruitless:
                     task.retries = len(errors) + retries  # a try that made progress renews the allowance
                 return Failed(message=str(error), data=error)  # returned, since a raised one is logged as a traceback
+            except Exception as error:
+                errors.append(error)
+                raise
             return None
 
         task: Task[[], Any] = Task(
@@ -47,9 +50,7 @@ class PrefectRunner(Runner):
             cache_policy=NO_CACHE,
             persist_result=False,
         )
-        state = task(return_state=True)
+        task(return_state=True)
         if results:
             return results[0]
-        if state.message != (str(errors[-1]) if errors else None):
-            state.result()  # an error that is not ours
         raise errors[-1]

@@ -16,7 +16,7 @@ from tests.support.command import invoke
 from tests.support.processes import free_port
 
 PREFECT = str(Path(sys.executable).with_name("prefect"))
-SHORT_WINDOWS = {"STEPSAFE_SILENCE_SECONDS": "50", "STEPSAFE_RESTART_SECONDS": "15"}
+SHORT_WINDOWS = {"STEPSAFE_SILENCE_SECONDS": "50", "STEPSAFE_RESTART_SECONDS": "20"}
 QUICK_POLLING = {
     "PREFECT_WORKER_QUERY_SECONDS": "2",
     "PREFECT_WORKER_PREFETCH_SECONDS": "1",
@@ -30,7 +30,7 @@ def eventually(condition, timeout=420, what=None):
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, f"gave up waiting for {what() if callable(what) else what or condition}"
-        time.sleep(0.5)
+        time.sleep(1)
     return value
 
 
@@ -95,13 +95,14 @@ class Stack:
         self._processes.append(process)
         return process
 
-    def start_server(self):
-        self.server = self.launch("server", PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(self.port))
-        self.await_server(self.server)
+    def start_server(self, postgres=None):
+        """SQLite answers 503 for up to a minute when many runs write at once, so give those tests Postgres."""
+        database = {"PREFECT_API_DATABASE_CONNECTION_URL": postgres.replace("://", "+asyncpg://")} if postgres else {}
+        command = [PREFECT, "server", "start", "--host", "127.0.0.1", "--port", str(self.port)]
+        self.server = self.launch("server", *command, **database)
 
-    def await_server(self, process):
         def answers():
-            assert process.poll() is None, "the server ended"
+            assert self.server.poll() is None, "the server ended"
             with contextlib.suppress(httpx.TransportError):
                 return self.http.get("/health").is_success
 

@@ -23,11 +23,11 @@ def side_by_side(subtests, *calls):
 
 
 @pytest.mark.timeout(1200)
-def test_faults_with_short_windows(tmp_path, s3_url, monkeypatch, subtests):
+def test_faults_with_short_windows(tmp_path, s3_url, postgres, monkeypatch, subtests):
     for name, value in SHORT_WINDOWS.items():
         monkeypatch.setenv(name, value)
     with Stack(tmp_path) as stack:
-        stack.start_server()
+        stack.start_server(postgres)
         stack.start_worker()
         results = side_by_side(
             subtests,

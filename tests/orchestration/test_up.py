@@ -1,13 +1,9 @@
 """`stepsafe up` on Postgres, with a store whose credentials are in a block."""
 
 import contextlib
-import glob
 import os
-import shutil
 import signal
 import socket
-import subprocess
-import tempfile
 
 import psutil
 import pytest
@@ -21,29 +17,9 @@ from tests.support.processes import free_port
 pytestmark = pytest.mark.e2e
 
 
-@pytest.fixture
-def postgres():
-    initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
-    if initdb is None:
-        (pytest.fail if os.environ.get("STEPSAFE_TESTS_SKIP_NOTHING") else pytest.skip)("needs Postgres installed")
-    tools, port = os.path.dirname(os.path.realpath(initdb)), free_port()
-    user = "postgres" if os.geteuid() == 0 else None  # it refuses to run as root
-    with tempfile.TemporaryDirectory() as folder:
-        if user:
-            shutil.chown(folder, user)
-        options = {"user": user, "cwd": folder, "stdout": subprocess.DEVNULL}
-        subprocess.run([initdb, "-D", "data", "-U", "tests", "-A", "trust", "-E", "UTF8", "-N"], check=True, **options)
-        listen = ["-h", "127.0.0.1", "-p", str(port)]
-        command = [f"{tools}/postgres", "-D", "data", "-k", folder, "-F", *listen]
-        with subprocess.Popen(command, start_new_session=True, **options) as server:
-            try:
-                eventually(lambda: subprocess.run([f"{tools}/pg_isready", "-q", *listen]).returncode == 0)
-                yield f"postgresql://tests@127.0.0.1:{port}/postgres"
-            finally:
-                server.send_signal(signal.SIGQUIT)
-
-
 def test_a_job_goes_on_when_the_stack_is_up_again(tmp_path, postgres, s3_url, s3_endpoint):
+    if postgres is None:
+        pytest.skip("needs Postgres installed")
     job = SteeredJob(tmp_path, "local", store=s3_url, holds=[7], retries=0)
     keys = s3.environment(s3_endpoint)
     # Neither the stack nor `deploy` has the store's keys, nor the server's address.

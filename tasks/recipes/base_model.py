@@ -94,4 +94,4 @@ def _fingerprint(folder: Path) -> str:
 def _hash(path: Path) -> str:
     algorithm: Any = xxhash.xxh3_64
     with path.open("rb") as file:
-        return hashlib.file_digest(file, algorithm).hexdigest()
+        return str(hashlib.file_digest(file, algorithm).hexdigest())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import posixpath
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.sealed import digest
@@ -58,7 +57,7 @@ class ImageFiles:
             image.load()
             return ImageOps.exif_transpose(image)
         except Exception as error:  # each of Pillow's decoders fails in its own way
-            reason = "not an image that Pillow knows" if isinstance(error, Image.UnidentifiedImageError) else error
+            reason = "not an image that Pillow knows" if isinstance(error, UnidentifiedImageError) else error
             raise BadInput(f"Cannot read {self.folder.locate(name)}: {reason}. Replace or remove it.") from None
 
     def classes(self) -> list[str]:
@@ -72,7 +71,7 @@ class ImageFiles:
 
 
 def class_of(name: str) -> str:
-    return unicodedata.normalize("NFC", name.partition(posixpath.sep)[0])
+    return unicodedata.normalize("NFC", name.partition("/")[0])
 
 
 def _naturally(name: str) -> tuple[list[str | int], str]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import FSDPModule
+from torch.nn.parallel import DistributedDataParallel
 
 from stepsafe.tasks.recipes.images import ImageFolder
 from stepsafe.tasks.recipes.parameters import RecipeParameters
@@ -137,8 +138,9 @@ def fit(
     ):
         total = torch.zeros((), device=run.device)
         for batch in step.batches:
-            loss = loss_of(parallel, batch) * step.weight / len(step.batches)
-            scaler.scale(loss).backward()
+            with _exchanging_gradients(parallel, batch is step.batches[-1]):
+                loss = loss_of(parallel, batch) * step.weight / len(step.batches)
+                scaler.scale(loss).backward()
             total += loss.detach()
         if settings.max_grad_norm is not None:
             scaler.unscale_(optimizer)
@@ -152,6 +154,11 @@ def fit(
             ema.update()
         if settings.sample_every and step.every(settings.sample_every):
             _publish_grid(run, model, ema, draw_grid, step.index + 1)
+
+
+def _exchanging_gradients(model: torch.nn.Module, now: bool) -> AbstractContextManager[Any]:
+    """DDP need only send the sum of a step's gradients."""
+    return model.no_sync() if isinstance(model, DistributedDataParallel) and not now else nullcontext()
 
 
 def _publish_grid(run: Run, model: Any, ema: MovingAverage | None, draw_grid: Callable[[], bytes], step: int) -> None:

@@ -17,6 +17,7 @@ from stepsafe.storage.address import parse_address
 from stepsafe.storage.errors import BadInput, StoreError
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import JOB_FILE, Job
+from stepsafe.tasks.transfer.hub import on_hub
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +68,7 @@ def _choose(store: CheckpointStore, step: int | None) -> Entry:
     entry = found[0]
     with contextlib.suppress(StoreError):  # a store that may only be read
         held = (name for name in stream.files.list(stream.pins) if ".held-" not in name and name.endswith(".pin"))
-        if not any(name.startswith(f"{entry.position.name}.") for name in held):
+        if not on_hub(store.url) and not any(name.startswith(f"{entry.position.name}.") for name in held):
             pins.pin(stream, entry)
             log.info("Pinned %s, so that it is kept while training goes on.", shlex.quote(f"{store.url}@{entry.step}"))
     return entry

@@ -16,7 +16,7 @@ from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.tasks.recipes.packaging import LORA_FILE, lora_header, lora_tensors, write_pipeline
-from stepsafe.tasks.transfer.hub import HubUpload
+from stepsafe.tasks.transfer.hub import HubUpload, on_hub
 from stepsafe.tasks.transfer.selection import Choice, Weights, read_weights
 from stepsafe.tasks.transfer.weights import DTYPES, write_weights
 
@@ -109,7 +109,7 @@ def _publish(staged: Path, folder: str) -> list[str]:
     """Each file appears whole, and the one that makes a folder a pipeline appears last."""
     names = [path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file()]
     names.sort(key=lambda name: (name == "model_index.json", name))
-    target = HubUpload(folder) if folder.startswith("hf://") else open_files(folder)
+    target = HubUpload(folder) if on_hub(folder) else open_files(folder)
     for name in names:
         with (staged / name).open("rb") as file:
             target.publish(name, memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))

@@ -10,7 +10,7 @@ from typing import Any
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.attempts import set_goal
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.job import Job
+from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.status import publish_latest
 from stepsafe.tasks.transfer import contents
 from stepsafe.tasks.transfer.formats import Incomplete, read_json
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 # Run and the recipes give these keys of the metadata a meaning.
 _RESERVED = ("run", "trainable", "pipeline", "lora")
+_STAGING_BYTES = 256 << 20
 _NO_JOURNAL = "a journal of the denoiser's outputs, so it can be shown and exported but not resumed"
 
 
@@ -40,15 +41,22 @@ def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str,
             raise BadInput(f"{found.source} holds no tensors or arrays, so there is nothing to import.")
         rows = contents.metric_rows(state, _metrics_beside(found), found.step)
         summary = _summary(found, state) | {"tensors": tensors, "metric_rows": len(rows)}
-        newest = {name: value for row in rows[-1:] for name, value in row.items() if name != "step"}
-        job.identify("import", {})
-        with CheckpointStore(job).writer() as writer:
-            writer.save(
-                found.step, state, metrics=newest, metadata=_as_json(found.metadata) | {"imported": summary}, log=rows
-            )
-        set_goal(job, summary["total_steps"])
-        publish_latest(job)
+        _commit(job, found.step, state, _as_json(found.metadata) | {"imported": summary}, rows)
+    set_goal(job, summary["total_steps"])
+    publish_latest(job)
     return summary
+
+
+def _commit(job: Job, step: int, state: Any, metadata: dict[str, Any], rows: list[dict[str, Any]]) -> None:
+    identity = job.identify("import", {})
+    newest = {name: value for row in rows[-1:] for name, value in row.items() if name != "step"}
+    try:
+        with CheckpointStore(job).writer(max_staging_bytes=_STAGING_BYTES) as writer:
+            writer.save(step, state, metrics=newest, metadata=metadata, log=rows)
+    except BadInput:  # the tree holds something that cannot be stored
+        job.files.delete(JOB_FILE)
+        job.files.delete_tree(identity.folder)
+        raise
 
 
 def _refuse_used(job: Job) -> None:

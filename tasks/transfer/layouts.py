@@ -40,7 +40,7 @@ class Foreign:
 def find_checkpoint(source: Source, step: int | None = None) -> Foreign:
     """The given step, or else the highest one that is complete."""
     candidates = _candidates(source)
-    problems = []
+    problems: list[str] = []
     for found in _readable(candidates, step, problems):
         if step in (None, found.step):
             for problem in problems:

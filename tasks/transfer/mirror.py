@@ -15,7 +15,7 @@ from stepsafe.storage.files import Bytes
 from stepsafe.storage.history import Listing
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.stream import Stream
-from stepsafe.tasks.transfer.hub import HubUpload
+from stepsafe.tasks.transfer.hub import HubUpload, on_hub
 from stepsafe.tasks.transfer.replica import Copied, Memory, Update
 
 log = logging.getLogger(__name__)
@@ -27,12 +27,8 @@ GRACE_SECONDS = 10.0
 _UNSEEN_ATTEMPTS = 1000
 
 
-def _on_hub(url: str) -> bool:
-    return url.startswith("hf://")
-
-
 def _hub_upload(url: str, public: bool = False) -> HubUpload | None:
-    return HubUpload(url, public) if _on_hub(url) else None
+    return HubUpload(url, public) if on_hub(url) else None
 
 
 def _target(job: Job, destination: str) -> Job:
@@ -154,7 +150,7 @@ class Mirror:
             self._wanted.clear()
             last = self._closing.is_set()
             if self._try_update():
-                not_before = time.monotonic() + (HUB_INTERVAL_SECONDS if _on_hub(self._target.url) else 0)
+                not_before = time.monotonic() + (HUB_INTERVAL_SECONDS if on_hub(self._target.url) else 0)
             else:
                 not_before = time.monotonic() + RETRY_SECONDS
                 self.poke()

@@ -25,19 +25,19 @@ MAX_VALUES = 2_000_000
 
 class _Dtype:
     def __init__(self, name: str, *_flags: object) -> None:
-        self.name, self.byte_order = name, "="
+        self.name, self.big_endian = name, False
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.byte_order = state[1]
+        self.big_endian = state[1] == ">"
 
-    def build(self, path: Path) -> np.dtype[Any]:
+    def build(self, path: Path) -> Any:
         if self.name == "bfloat16":
             import ml_dtypes
 
             return np.dtype(ml_dtypes.bfloat16)
         if not re.fullmatch(r"[biufc]\d{1,2}", self.name):
             raise _refusal(path, f"numpy.dtype({self.name!r})")
-        return np.dtype(self.name).newbyteorder(self.byte_order)
+        return np.dtype(self.name).newbyteorder(">" if self.big_endian else "<")
 
 
 class _Array:

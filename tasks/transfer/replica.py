@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -15,9 +14,9 @@ from stepsafe.storage.files import Bytes, is_temporary
 from stepsafe.storage.history import Entry, Listing, marker_name, position_of
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.manifest import is_view_path
-from stepsafe.storage.pins import pinned
 from stepsafe.storage.sealed import digest, read_sealed, seal
 from stepsafe.storage.stream import Stream
+from stepsafe.tasks.transfer.hub import holding
 
 _THREADS = 4
 _SMALL_FILE = 4096
@@ -197,8 +196,7 @@ class Update:
         names = self._memory.data_files[path]
         if path in self._present and all(f"{stream.data}/{name}" in self._present for name in names):
             return names
-        # On the Hub, a pin would be a commit.
-        with nullcontext() if stream.files.url.startswith("hf://") else pinned(store, entry, holder="mirror"):
+        with holding(store, entry, "mirror"):
             files = {f"{stream.data}/{item[0]}": item for item in stream.manifest(entry).contents.files.items()}
             missing = [each for each, (_, file) in files.items() if self._present.get(each) != file.size]
             self._send(missing, lambda each: stream.data_file(*files[each]))

@@ -13,10 +13,10 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import Job
-from stepsafe.storage.pins import pinned
 from stepsafe.storage.selection import select_store
 from stepsafe.tasks.training.wording import dotted, some
 from stepsafe.tasks.transfer.contents import as_tensor, is_array, is_ema, leaves, lookup
+from stepsafe.tasks.transfer.hub import holding
 
 log = logging.getLogger(__name__)
 
@@ -61,14 +61,14 @@ def read_weights(job: Job, step: int | None, choice: Choice) -> Weights:
 
 def weights_at(store: CheckpointStore, entry: Entry, choice: Choice) -> Weights:
     """Reads only the parts that it needs: an optimizer's state is twice the size of the weights."""
-    with pinned(store, entry, holder="export"):
+    with holding(store, entry, "export"):
         outline = store.outline(entry)
         paths = [choice.key] if choice.key is not None else _weight_paths(outline.state, outline.metadata)
         average = None if choice.weights == "raw" else _average_path(outline.state, paths, choice)
         wanted = [*paths, average] if average else paths
-        keys = outline.state if isinstance(outline.state, Mapping) and "" not in wanted else None
-        only = keys and [key for key in keys if any(_overlap(str(key), path) for path in wanted)]
-        state = store.read(entry, only=only).state
+        keys = outline.state if isinstance(outline.state, Mapping) and "" not in wanted else ()
+        only = [key for key in keys if any(_overlap(str(key), path) for path in wanted)]
+        state = store.read(entry, only=only if keys else None).state
     tensors: Tensors = {}
     for path in paths:
         found = _tensors_at(state, path, outline.state)

@@ -34,7 +34,7 @@ def on_two_ranks(*arguments, **options):
     [("diffusion", None, "ddp"), ("diffusion", None, "fsdp"), ("lora", "sd", "ddp"), ("lora", "flux", "fsdp")],
 )
 def test_two_ranks_then_one_stay_within_rounding(recipe, family, strategy, images, base, tmp_path):
-    changes = {"total_steps": 4, "batch_size": 3, "accumulate": 1, "learning_rate": 1e-3}
+    changes = {"total_steps": 4, "batch_size": 3, "accumulate": 1 + (recipe == "diffusion"), "learning_rate": 1e-3}
     changes |= {"unet": TINY_UNET} if recipe == "diffusion" else {"gradient_checkpointing": True}
     parameters = parameters_for(recipe, images, family and base(family), **changes)
     attempt(tmp_path / "one", recipe, parameters)

@@ -195,6 +195,11 @@ def test_a_tree_that_holds_itself_is_refused(tmp_path, refused):
     assert "nests deeper" in refused(tmp_path / "loop.pkl")
 
 
+def test_what_cannot_be_stored_leaves_no_job(tmp_path, refused):
+    torch.save({"graph": torch.eye(2).to_sparse()}, tmp_path / "sparse.pt")
+    assert "graph" in refused(tmp_path / "sparse.pt")
+
+
 def test_shards_are_joined_and_counted(tmp_path, imported, refused):
     (folder := tmp_path / "model").mkdir()
     save_file({"a": torch.ones(1)}, folder / "model-00001-of-00002.safetensors")

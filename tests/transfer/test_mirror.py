@@ -231,6 +231,7 @@ def test_the_hub_gets_a_private_repository_one_commit_an_update_and_gives_the_jo
     shutil.rmtree(job)
     assert train(job, mirror=copy) == [4, 5, 6, 7]
     assert outcome(job) == outcome(copy) == expected
+    assert invoke("export", copy, tmp_path / "weights").returncode == 0
     assert len(repository.commits) <= 4
 
     assert invoke("mirror", job, "hf://org/shared", "--public").returncode == 0

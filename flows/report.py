@@ -32,7 +32,7 @@ from prefect.states import Cancelled, Completed, Crashed, Failed
 from stepsafe.flows.live import live_view
 from stepsafe.flows.logs import logging_to_prefect
 from stepsafe.flows.supplies import Supplies
-from stepsafe.storage.errors import BadInput, JobFailed, Paused, StepsafeError, Superseded
+from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.prefect_runner import PrefectRunner
@@ -88,8 +88,12 @@ def outcome_of(state: State[Any]) -> Outcome:
 
 def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outcome:
     supplies = Supplies.of_this_run()
-    with get_client(sync_client=True) as client:
-        credentials, secrets = supplies.unlock_store(client), supplies.child_environment(client)
+    try:
+        with get_client(sync_client=True) as client:
+            credentials, secrets = supplies.unlock_store(client), supplies.child_environment(client)
+    except httpx.HTTPError as error:
+        is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
+        raise (JobFailed if is_refusal else AttemptFailed)(f"The run's blocks could not be read: {error}") from None
     hidden = [*secrets.values(), *(value for name, value in credentials.items() if "KEY" in name or "TOKEN" in name)]
     with logging_to_prefect(hidden), tempfile.TemporaryDirectory(prefix="stepsafe-code-") as folder:
         if run.deployment_id is not None:

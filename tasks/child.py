@@ -13,13 +13,16 @@ import pkgutil
 import queue
 import signal
 import socket
+import sys
 import threading
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from typing import Any
 
 from stepsafe.storage.errors import AttemptFailed, Paused, StepsafeError, Superseded
 from stepsafe.tasks.channel import GRACE_SECONDS, Channel, Message
 from stepsafe.tasks.progress import Progress, listening
+from stepsafe.tasks.startup import starting_up
 
 logger = logging.getLogger(__name__)
 
@@ -93,6 +96,12 @@ def _explained(error: BaseException) -> StepsafeError:
     return AttemptFailed(f"{type(error).__name__}: {error}{where}")
 
 
+def _imported(name: str) -> Any:
+    # Not once there may be tensors: a frozen cycle of them would never be freed.
+    with nullcontext() if "torch" in sys.modules else starting_up():
+        return pkgutil.resolve_name(name)
+
+
 def _serve(channel: Channel, requests: queue.SimpleQueue[Message], signals: _Signals) -> StepsafeError | None:
     """Answer calls until told to end. Returns the error that the supervisor ended with."""
     while (request := requests.get())["type"] != "end":
@@ -100,10 +109,10 @@ def _serve(channel: Channel, requests: queue.SimpleQueue[Message], signals: _Sig
             raise stopped_by_signal()
         if request["type"] == "preload":
             with suppress(Exception):  # the call that needs it reports the error in its place
-                pkgutil.resolve_name(request["name"])
+                _imported(request["name"])
             continue
         try:
-            channel.send(type="result", value=pkgutil.resolve_name(request["function"])(**request["arguments"]))
+            channel.send(type="result", value=_imported(request["function"])(**request["arguments"]))
         except StepsafeError as error:
             if error.retryable or isinstance(error, Paused | Superseded):
                 raise

@@ -13,6 +13,7 @@ from cyclopts import Parameter
 
 from stepsafe.cli.output import JsonFlag, show, show_json, show_table, tell
 from stepsafe.storage.errors import Paused
+from stepsafe.tasks.startup import starting_up
 
 if TYPE_CHECKING:
     from stepsafe.tasks.runner import Outcome
@@ -110,15 +111,15 @@ def _run_on_prefect(spec: JobSpec) -> Outcome:
     with ExitStack() as stack:
         if _status(spec)["state"] != "finished":
             stack.enter_context(early_child(kind.preload))
-        from stepsafe.deployments.api import configured_api, connected
-        from stepsafe.flows.report import outcome_of
+        with starting_up():
+            from stepsafe.deployments.api import configured_api, connected
+            from stepsafe.flows.report import outcome_of
 
-        if configured_api():
-            stack.enter_context(connected())
-        else:
-            from stepsafe.deployments.server import local_server
+            if not configured_api():
+                from stepsafe.deployments.server import local_server
 
-            stack.enter_context(local_server(embedded=True))
+                stack.enter_context(local_server(embedded=True))
+        stack.enter_context(connected())
         return outcome_of(kind.flow()(spec, return_state=True))
 
 

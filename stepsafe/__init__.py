@@ -29,9 +29,11 @@ if TYPE_CHECKING:
     from stepsafe.tasks.generators import capture_generators, restore_generators
     from stepsafe.tasks.replay.resumable import resumable
     from stepsafe.tasks.training.run import Run
+    from stepsafe.tasks.transfer.holder import Holder
     from stepsafe.tasks.transfer.weights import load_trainable
 
 _HOMES = {
+    "Holder": "stepsafe.tasks.transfer.holder",
     "Run": "stepsafe.tasks.training.run",
     "capture_generators": "stepsafe.tasks.generators",
     "drill": "stepsafe.flows.drill",
@@ -45,6 +47,7 @@ __all__ = [
     "BadInput",
     "CorruptCheckpoint",
     "Diverged",
+    "Holder",
     "JobChanged",
     "NewerFormat",
     "Paused",

@@ -2,17 +2,13 @@
 
 from __future__ import annotations
 
-import logging
 import time
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.job import Job
 from stepsafe.storage.processes import known_dead
 from stepsafe.storage.records import ATTEMPTS
-
-logger = logging.getLogger(__name__)
 
 SILENT_AFTER_SECONDS = 30.0
 
@@ -50,11 +46,8 @@ def read_attempts(job: Job, after: int = 0, settle: bool = True) -> list[Attempt
     """With `settle`, one that left no ending and was followed by another counts as killed."""
     known, records = {each.name for each in fields(AttemptRecord)}, []
     for number in map(int, job.records.list(ATTEMPTS)):
-        try:
-            if number > after and (stored := job.records.get(record_name(number))):
-                records.append(AttemptRecord(**{key: value for key, value in stored.items() if key in known}))
-        except CorruptCheckpoint as error:
-            logger.warning(f"Attempt {number} is left out: {error}.")
+        if number > after and (stored := job.records.hint(record_name(number))):
+            records.append(AttemptRecord(**{key: value for key, value in stored.items() if key in known}))
     for index, record in enumerate(records if settle else ()):
         silent = record.ended is None and not record.running
         if silent and any(record.shares_work_with(later) for later in records[index + 1 :]):

@@ -27,7 +27,7 @@ _STOP = "stop"
 def set_goal(job: Job, total_steps: int | None, batches: int | None = None) -> None:
     """Say how much work the job has. With `batches`, it is finished once that many are done."""
     goal = {"total_steps": total_steps, "batches": batches}
-    if job.records.get(GOAL) != goal:
+    if job.records.hint(GOAL) != goal:
         job.records.put(GOAL, goal)
 
 
@@ -122,7 +122,7 @@ class Attempt:
         try:
             job.ensure_is(job.require())
             job.records.put(record_name(self.number), asdict(replace(self._record, heard=time.time())))
-            self.stop_requested = (job.records.get(_STOP) or {}).get("up_to", 0) >= self.number
+            self.stop_requested = (job.records.hint(_STOP) or {}).get("up_to", 0) >= self.number
             if with_latest:
                 publish_latest(job)
         except StepsafeError as error:

@@ -140,7 +140,7 @@ class Job:
         """Such a job has nothing to lose, and mending its file is what the user must do next."""
         records = Records(self.files, identity.folder)
         attempts = records.list(ATTEMPTS)
-        if not attempts or (records.get(f"{ATTEMPTS}/{attempts[-1]}") or {}).get("ended") != "failed":
+        if not attempts or (records.hint(f"{ATTEMPTS}/{attempts[-1]}") or {}).get("ended") != "failed":
             return False
         streams = f"{identity.folder}/streams"
         return not any(

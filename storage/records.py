@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from typing import Any
 
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint
 from stepsafe.storage.files import Files, is_inside
 from stepsafe.storage.sealed import read_sealed, seal
+
+logger = logging.getLogger(__name__)
 
 ATTEMPTS = "attempts"
 
@@ -29,6 +32,14 @@ class Records:
         try:
             return read_sealed(self._files, self._path(name)).get("value")
         except FileNotFoundError:
+            return None
+
+    def hint(self, name: str) -> Any:
+        """Like `get`, for a record that can be made again: a damaged one counts as absent."""
+        try:
+            return self.get(name)
+        except CorruptCheckpoint as error:
+            logger.warning(f"Ignoring a damaged record: {error}.")
             return None
 
     def list(self, folder: str) -> list[str]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -150,8 +150,11 @@ class Stager:
 
         def make_durable() -> Snapshot:
             start_writes()
+            # After one failure the rest would only fail too, each taking its time about it.
+            for write in wait(writes, return_when=FIRST_EXCEPTION).not_done:
+                write.cancel()
             wait(writes)
-            written = [write.result() for write in writes]
+            written = [write.result() for write in writes]  # they start in order, so a failure comes first
             if size := sum(each.bytes_written for each in written):
                 self._files.sync(self._folder)
             for each in written:

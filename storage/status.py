@@ -108,7 +108,7 @@ def job_status(job: Job, with_outputs: bool = True) -> JobStatus:
     identity = job.require()
     # Read before the checkpoints, so that an attempt which ends meanwhile is not taken to have stopped short.
     attempts = read_attempts(job)
-    goal, (step, batches_done, newest) = job.records.get(GOAL) or {}, standing(job)
+    goal, (step, batches_done, newest) = job.records.hint(GOAL) or {}, standing(job)
     if goal.get("batches") is not None:
         finished = batches_done >= goal["batches"]
     else:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 _MOST_SHOWN = 8
 _HEADLINES = {
-    "identical": "identical: after {faults} faults, {name} ended with the same bytes as an undisturbed run of {steps} steps.",
+    "identical": "identical: after {faults} faults in {steps} steps, {name} has the same bytes as an undisturbed run.",
     "nondeterministic": "nondeterministic: two undisturbed runs of {name} differ, so no resume could match them.",
     "different": "different: undisturbed runs of {name} agree, but the one that met {faults} faults ended otherwise.",
 }

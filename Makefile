@@ -1,0 +1,56 @@
+# Every target installs what it needs into .venv and .tools, at the versions in constraints.txt.
+PYTHON ?= python3
+WORKERS ?= 2
+BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n $(WORKERS)
+LINKS := $(addprefix stepsafe/,deployments flows storage tasks)
+
+.PHONY: demo test test-quick test-slow lint format benchmark s3-server constraints
+
+demo: .venv/has-base  ## generate, get killed, resume, and compare with plain diffusers
+	$(BIN)/python examples/demo.py
+
+test: .venv/has-dev s3-server  ## all but the slow tests
+	$(PYTEST) --dist loadfile
+
+test-quick: .venv/has-dev s3-server  ## for daily work: nothing that starts the command or a Prefect server
+	$(PYTEST) --dist loadfile -m "not slow and not e2e"
+
+test-slow: .venv/has-dev s3-server  ## soaks, and recovery at the real time windows
+	$(PYTEST) -m slow
+
+lint: .venv/has-dev | $(LINKS)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: .venv/has-dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+benchmark: .venv/has-benchmarks s3-server
+	$(BIN)/python -m benchmarks.checkpoints --chart docs/images/checkpoints.png
+
+s3-server:
+	@if [ -x .tools/seaweedfs/bin/weed ] || command -v weed >/dev/null; then :; \
+	elif command -v micromamba >/dev/null; then \
+		micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/seaweedfs" --channel conda-forge seaweedfs; \
+	else echo "The S3 tests will be skipped. To run them, install micromamba, or put SeaweedFS's weed on PATH."; fi
+
+constraints:
+	{ head -1 constraints.txt; $(BIN)/pip freeze --all --exclude pip --exclude-editable | sed 's/+cpu$$//'; } > constraints.new
+	mv constraints.new constraints.txt
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "stepsafe needs Python 3.11 or later: make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
+	@echo "Installing into .venv. The first time takes a few minutes."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".$(if $(filter base,$*),,[$*])"
+	touch $@
+
+# The static checks read the four folders through these. An archive of the repository may have dropped them.
+$(LINKS):
+	ln -s ../$(notdir $@) $@

@@ -13,10 +13,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
-from torch.distributed.checkpoint.planner import LoadItemType, WriteItem
-from torch.distributed.checkpoint.storage import WriteResult
+from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
+from torch.distributed.checkpoint.metadata import BytesStorageMetadata, Metadata, MetadataIndex, TensorStorageMetadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, SavePlan, SavePlanner, WriteItem
+from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
 from stepsafe.storage.chunks import chunks_by_path
@@ -71,7 +72,7 @@ def _done(value: Any) -> Future[Any]:
     return future
 
 
-class StepsafeWriter(dcp.StorageWriter):
+class StepsafeWriter(StorageWriter):
     """Saves one step of the job at `url`. A process claims the job with its first save, which stops earlier writers."""
 
     def __init__(
@@ -103,10 +104,10 @@ class StepsafeWriter(dcp.StorageWriter):
         if not kwargs.get("use_collectives", True):
             raise BadInput("One manifest commits all ranks' files, so StepsafeWriter needs use_collectives=True.")
 
-    def prepare_local_plan(self, plan: dcp.SavePlan) -> dcp.SavePlan:
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return plan
 
-    def prepare_global_plan(self, plans: list[dcp.SavePlan]) -> list[dcp.SavePlan]:
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
         writer = self._coordinator()
         writer.saving = True
         identity, position = writer.claim.stream.identity, writer.next_position
@@ -127,7 +128,7 @@ class StepsafeWriter(dcp.StorageWriter):
         _coordinators[store.url] = writer
         return writer
 
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+    def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         shards: dict[str, Shards] = {}
         results = []
         for item in plan.items:
@@ -141,7 +142,7 @@ class StepsafeWriter(dcp.StorageWriter):
         place: _Place = plan.storage_data
         stager = self._stager(place)
         snapshot = stager.stage(stager.describe(shards), f"{place.position.name}-r{place.rank}")()
-        return _done([*results, WriteResult(dcp.metadata.MetadataIndex(""), snapshot.bytes_written, snapshot)])
+        return _done([*results, WriteResult(MetadataIndex(""), snapshot.bytes_written, snapshot)])
 
     def _stager(self, place: _Place) -> Stager:
         """One for each claim, since a save may share files only with the one before it."""
@@ -151,11 +152,11 @@ class StepsafeWriter(dcp.StorageWriter):
             _stagers[store.url] = claim, Stager(stream.files, stream.data)
         return _stagers[store.url][1]
 
-    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+    def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         values = {result.index.fqn: result.storage_data for each in results for result in each[:-1]}
         flat = {
             name: Shards(tuple(each.size), each.properties.dtype, [])
-            if isinstance(each, dcp.TensorStorageMetadata)
+            if isinstance(each, TensorStorageMetadata)
             else values[name]
             for name, each in metadata.state_dict_metadata.items()
         }
@@ -167,14 +168,14 @@ class StepsafeWriter(dcp.StorageWriter):
         writer.saving = False
 
 
-def _plain_value(item: WriteItem, planner: dcp.SavePlanner) -> Any:
-    if isinstance(planner, dcp.DefaultSavePlanner):
+def _plain_value(item: WriteItem, planner: SavePlanner) -> Any:
+    if isinstance(planner, DefaultSavePlanner):
         return planner.lookup_object(item.index)
     pickled: Any = planner.resolve_data(item)
     return torch.load(io.BytesIO(pickled.getvalue()), weights_only=True)
 
 
-class StepsafeReader(dcp.StorageReader):
+class StepsafeReader(StorageReader):
     """Reads the given step, or the newest checkpoint that verifies. `step` is then None if nothing was ever saved.
 
     Without a step, every rank must make one: they check a share of the files each, and agree.
@@ -210,30 +211,28 @@ class StepsafeReader(dcp.StorageReader):
     def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
         return True
 
-    def read_metadata(self) -> dcp.Metadata:
+    def read_metadata(self) -> Metadata:
         if self._entry is None:
             raise BadInput(f"{self._store.url} has no checkpoint. Load only if the reader's `step` is not None.")
         self._values, paths = flatten_state_dict(self._store.outline(self._entry).state)
         self._contents = self._store.manifest(self._entry).contents
         self._stored = chunks_by_path(self._contents)
         described: dict[str, Any] = {
-            name: for_planner(self._contents, self._stored[name])
-            if name in self._stored
-            else dcp.BytesStorageMetadata()
+            name: for_planner(self._contents, self._stored[name]) if name in self._stored else BytesStorageMetadata()
             for name in self._values
         }
-        return dcp.Metadata(described, planner_data=paths)
+        return Metadata(described, planner_data=paths)
 
-    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+    def set_up_storage_reader(self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
         pass
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return plan
 
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
         return plans
 
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         reads = []
         for item in plan.items:
             name = item.storage_index.fqn

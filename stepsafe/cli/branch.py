@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Sequence
-from typing import Annotated
+from typing import Annotated, Any
 
 from cyclopts import Parameter
 
@@ -53,8 +53,17 @@ def fork(
         show("To train it, run your script on that URL. Its optimizer's and scheduler's settings will apply.")
         return
     store, _, name = forked.job.url.rpartition("/")
-    settings = [word for setting in (f"name={name}", *overrides) for word in ("--set", setting)]
+    changes = [f"name={name}", *(_as_applied(override, forked.definition) for override in overrides)]
+    settings = [word for change in changes for word in ("--set", change)]
     show(f"To train it: {shlex.join(['stepsafe', 'run', 'FILE', '--store', store, *settings])}")
+
+
+def _as_applied(override: str, definition: Any) -> str:
+    """A relative path starts at the working folder here, and would start at the job file in `run`."""
+    name = override.partition("=")[0]
+    for key in name.split("."):
+        definition = definition.get(key.strip()) if isinstance(definition, dict) else None
+    return f"{name}={definition}" if isinstance(definition, str) and definition.startswith("/") else override
 
 
 def rewind(job: str, /, *, as_json: JsonFlag = False) -> None:

@@ -26,29 +26,41 @@ def _listed(value: Any) -> Any:
 
 class KeepBest(Spec):
     metric: str = Field(description="A name given to run.log, such as loss.")
-    mode: Annotated[Literal["min", "max"], BeforeValidator(_lower)] = Field("min", description="Which end is best.")
-    count: int = Field(1, gt=0, description="How many to keep.")
+    mode: Annotated[Literal["min", "max"], BeforeValidator(_lower)] = Field(
+        default="min", description="Which end is best."
+    )
+    count: int = Field(default=1, gt=0, description="How many to keep.")
 
 
 class TrainCheckpoints(CheckpointSpec):
     """When to save, and what to keep. With no interval given, saving takes at most 2% of the time."""
 
-    keep_last: int | None = Field(3, gt=0, description="Keep this many of the newest checkpoints; null keeps all.")
-    keep_every: int | None = Field(None, gt=0, description="Also save and keep every step that is a multiple of this.")
-    keep_best: KeepBest | None = Field(None, description="Also keep the checkpoints with the best value of a metric.")
-    max_staging_bytes: ByteSize | None = Field(
-        None, gt=0, description="The most memory that a save may take, such as 4GB. A larger state blocks for longer."
+    keep_last: int | None = Field(
+        default=3, gt=0, description="Keep this many of the newest checkpoints; null keeps all."
     )
-    mirror: Location | None = Field(None, description="Also copy the job here: a folder, a URL or hf://org/repo.")
+    keep_every: int | None = Field(
+        default=None, gt=0, description="Also save and keep every step that is a multiple of this."
+    )
+    keep_best: KeepBest | None = Field(
+        default=None, description="Also keep the checkpoints with the best value of a metric."
+    )
+    max_staging_bytes: ByteSize | None = Field(
+        default=None,
+        gt=0,
+        description="The most memory that a save may take, such as 4GB. A larger state blocks for longer.",
+    )
+    mirror: Location | None = Field(
+        default=None, description="Also copy the job here: a folder, a URL or hf://org/repo."
+    )
 
 
 class TrainResources(ResourcesSpec):
-    processes: int = Field(1, gt=0, le=64, description="How many processes train together, one for each GPU.")
+    processes: int = Field(default=1, gt=0, le=64, description="How many processes train together, one for each GPU.")
     strategy: Annotated[Literal["ddp", "fsdp"], BeforeValidator(_lower)] = Field(
-        "ddp", description="ddp gives every process the whole model; fsdp gives each a share of it."
+        default="ddp", description="ddp gives every process the whole model; fsdp gives each a share of it."
     )
-    rank_timeout: Duration = Field(600, description="How long processes wait for one that hangs.")
-    deterministic: bool = Field(False, description="Use only kernels that repeat exactly. Slower on a GPU.")
+    rank_timeout: Duration = Field(default=600, description="How long processes wait for one that hangs.")
+    deterministic: bool = Field(default=False, description="Use only kernels that repeat exactly. Slower on a GPU.")
 
     @model_validator(mode="after")
     def _one_device_each(self) -> Self:
@@ -74,11 +86,11 @@ def _recipe(text: str, info: ValidationInfo) -> str:
 class TrainJob(JobSpec):
     """Train with a recipe, and resume bit for bit."""
 
-    kind: Literal["train"] = Field("train", description="The kind of job.")
+    kind: Literal["train"] = Field(default="train", description="The kind of job.")
     recipe: Annotated[str, AfterValidator(_recipe)] = Field(
         description="diffusion, lora, or your own function: train.py:train or package.module:train."
     )
-    seed: int = Field(0, ge=0, description="Decides the first weights, the order of samples and all noise.")
+    seed: int = Field(default=0, ge=0, description="Decides the first weights, the order of samples and all noise.")
     parameters: dict[str, Any] = Field(
         default_factory=dict,
         validate_default=True,

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from typing import Any
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
@@ -12,6 +11,7 @@ from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, Stepsaf
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
+from stepsafe.tasks.training.context import Context
 from stepsafe.tasks.training.metrics import Row
 from stepsafe.tasks.training.trackers import Copy, MetricCopies
 
@@ -19,32 +19,25 @@ _VIEWS_COMPLETE = "views-complete"
 
 
 class Bookkeeping:
-    def __init__(
-        self,
-        store: CheckpointStore,
-        stack: ExitStack,
-        total_steps: int,
-        mirror: str | None,
-        details: Mapping[str, Any],
-    ) -> None:
-        self._store = store
-        self._stack = stack
+    def __init__(self, context: Context, trackers: Sequence[type[Copy]], total_steps: int, stack: ExitStack) -> None:
+        store = self._store = context.store
+        self._trackers = trackers
         self._mirror = None
         self._copies: MetricCopies | None = None
-        if mirror is not None:
+        if mirror := context.options.checkpoint.mirror:
             from stepsafe.tasks.transfer.mirror import Mirror
 
             # Entered first, so that its last copy has the attempt's ending.
             self._mirror = stack.enter_context(Mirror(store.job, mirror))
         set_goal(store.job, total_steps)
-        self.attempt: Attempt = stack.enter_context(Attempt.begin(store.job, details=dict(details)))
+        self.attempt: Attempt = stack.enter_context(Attempt.begin(store.job, details=dict(context.details)))
         stack.callback(self._close_copies)
 
-    def go_on_from(self, entry: Entry | None, trackers: Sequence[type[Copy]]) -> None:
+    def go_on_from(self, entry: Entry | None) -> None:
         if entry is not None:
             with suppress(CorruptCheckpoint):  # a lost picture is no reason to stop
                 self._store.publish_views(entry)  # the last attempt may have died between its commit and these
-        self._copies = MetricCopies(self._store.job, self._store.log(entry) if entry else [], trackers)
+        self._copies = MetricCopies(self._store.job, self._store.log(entry) if entry else [], self._trackers)
 
     def committed(self, rows: list[Row]) -> None:
         if self._copies is not None:

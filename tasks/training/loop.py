@@ -3,32 +3,28 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator
 from contextlib import ExitStack
-from typing import Any
 
 import torch
 from torch.utils import _pytree
 
-from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.ranks import Ranks
 from stepsafe.storage.sealed import json_digest
 from stepsafe.tasks.generators import derive_seed, seed_generators
 from stepsafe.tasks.progress import Progress, report
-from stepsafe.tasks.stopping import Limits, graceful_stop
+from stepsafe.tasks.stopping import graceful_stop
 from stepsafe.tasks.training import resuming
 from stepsafe.tasks.training.batching import Batching
 from stepsafe.tasks.training.bookkeeping import Bookkeeping, complete_views
+from stepsafe.tasks.training.context import Context
 from stepsafe.tasks.training.feeds import Feed, open_feed
 from stepsafe.tasks.training.members import ModuleMember
 from stepsafe.tasks.training.notes import BATCHES, Notes
 from stepsafe.tasks.training.optimizers import OptimizerMember
-from stepsafe.tasks.training.options import Options
-from stepsafe.tasks.training.restoring import Restorer
-from stepsafe.tasks.training.session import Outbox, Session
+from stepsafe.tasks.training.restoring import Origin, Restorer
+from stepsafe.tasks.training.session import Session
 from stepsafe.tasks.training.step import Step
-from stepsafe.tasks.training.tracked import Tracked
 from stepsafe.tasks.training.trackers import available_trackers
 from stepsafe.tasks.training.wrappers import is_compiled
 
@@ -36,27 +32,12 @@ log = logging.getLogger(__name__)
 
 
 class Loop:
-    def __init__(
-        self,
-        store: CheckpointStore,
-        ranks: Ranks,
-        tracked: Tracked,
-        outbox: Outbox,
-        options: Options,
-        limits: Limits,
-        seed: int,
-        device: torch.device,
-    ) -> None:
-        self._store = store
-        self._ranks = ranks
-        self._tracked = tracked
-        self._outbox = outbox
-        self._options = options
-        self._limits = limits
-        self._seed = seed
-        self._device = device
-        self._trackers = available_trackers(options.trackers) if ranks.rank == 0 else []
-        self._restorer = Restorer(store, ranks, tracked, options.mapping)
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._store, self._ranks, self._tracked = context.store, context.ranks, context.tracked
+        self._trackers = available_trackers(context.options.trackers) if self._ranks.rank == 0 else []
+        self._restorer = Restorer(self._store, self._ranks, self._tracked, context.options.mapping)
+        self._books: Bookkeeping | None = None
         self._stack = ExitStack()
         self._session: Session | None = None
         self._steps: Generator[Step] | None = None
@@ -83,18 +64,18 @@ class Loop:
     def _take_origin(self) -> None:
         if origin := self._restorer.origin:
             self.completed = origin.entry.step
-            self._outbox.metrics.forget()
+            self._context.outbox.metrics.forget()
 
-    def steps(self, total: int, batching: Batching | None, details: Mapping[str, Any]) -> Iterator[Step]:
+    def steps(self, total: int, batching: Batching | None) -> Iterator[Step]:
         if self.started:
             raise BadInput("A Run has one loop. Give steps() the total over all epochs: step.epoch tells them apart.")
-        self._steps = self._run(total, batching, details)
+        self._steps = self._run(total, batching)
         return self._steps
 
-    def _run(self, total: int, batching: Batching | None, details: Mapping[str, Any]) -> Generator[Step]:
+    def _run(self, total: int, batching: Batching | None) -> Generator[Step]:
         try:
             with graceful_stop():
-                if session := self._begin(total, batching, details):
+                if session := self._begin(total, batching):
                     yield from self._each_step(session, total, batching)
             self._seed_step("end")
         except GeneratorExit:
@@ -104,7 +85,7 @@ class Loop:
             self.interruption = error
             raise
 
-    def _begin(self, total: int, batching: Batching | None, details: Mapping[str, Any]) -> Session | None:
+    def _begin(self, total: int, batching: Batching | None) -> Session | None:
         """A claim stops a healthy attempt elsewhere, so all that can be refused is refused before it."""
         self.restore([])
         notes = self._notes(total, batching)
@@ -112,12 +93,8 @@ class Loop:
         if self._is_finished(notes):
             return None
         self.claimed = True
-
-        def open_books() -> Bookkeeping:
-            return Bookkeeping(self._store, self._stack, total, self._options.checkpoint.mirror, details)
-
-        parts = (self._store, self._ranks, self._tracked, self._outbox, self._options, notes, self._limits)
-        session = Session(*parts, self._stack, open_books)
+        self._ranks.first(lambda: self._open_books(total))
+        session = Session(self._context, notes, self._books, self._stack)
         if next(reversed(session.writer.history), None) != self._restorer.newest:
             self._restorer.start_over()  # an earlier attempt went on saving until the claim
             self._take_origin()
@@ -125,20 +102,25 @@ class Loop:
                 return None
         origin = self._restorer.origin
         if origin is not None:
-            warnings = resuming.apply_changes(origin, notes, self._tracked)
-            if self._ranks.rank == 0:
-                log.info("Resuming %s from step %d of %d.", self._store.job.url, self.completed, total)
-                for warning in (*warnings, *resuming.inexactness(origin, notes, self._tracked)):
-                    log.warning("%s", warning)
+            self._adjust(origin, notes)
         if feed is not None and batching is not None:
             self._stack.callback(feed.close)
             left, used = (total - self.completed) * batching.accumulate, self.completed * batching.accumulate
-            self._ranks.each(lambda: feed.start(origin and origin.data, used * batching.batch_size, left))
-        # Threads come after the loader's workers are forked.
-        self._ranks.first(lambda: session.books and session.books.go_on_from(origin and origin.entry, self._trackers))
+            self._ranks.each(lambda: feed.start(origin.data if origin else None, used * batching.batch_size, left))
+        # After the loader's workers are forked, or they would share the staging memory and every write would copy it.
         session.go_on_from(origin, feed)
         self._session = session
         return session
+
+    def _open_books(self, total: int) -> None:
+        self._books = Bookkeeping(self._context, self._trackers, total, self._stack)
+
+    def _adjust(self, origin: Origin, notes: Notes) -> None:
+        warnings = resuming.apply_changes(origin, notes, self._tracked)
+        if self._ranks.rank == 0:
+            log.info("Resuming %s from step %d of %d.", self._store.url, self.completed, notes.total_steps)
+            for warning in (*warnings, *resuming.inexactness(origin, notes, self._tracked)):
+                log.warning("%s", warning)
 
     def _notes(self, total: int, batching: Batching | None) -> Notes:
         tracked = self._tracked
@@ -150,12 +132,12 @@ class Loop:
             kinds=tracked.kinds(),
             parameters={optimizer.name: optimizer.names for optimizer in tracked.leaves(OptimizerMember)},
             settings=tracked.settings.recorded() | ({BATCHES: batching.settings()} if batching else {}),
-            conditions={"world size": self._ranks.size, "device": self._device.type, "compiled": compiled},
+            conditions={"world size": self._ranks.size, "device": self._context.device.type, "compiled": compiled},
         )
 
     def _open_feed(self, batching: Batching) -> Feed:
         share = batching.share(self._ranks.rank, self._ranks.size)
-        feed = open_feed(batching, self._seed, share, pin_memory=self._device.type == "cuda")
+        feed = open_feed(batching, self._context.seed, share, pin_memory=self._context.device.type == "cuda")
         if self._ranks.size > 1 and len(set(self._ranks.each(lambda: json_digest(feed.contents())))) > 1:
             raise BadInput("The ranks see different data. Give each the whole data set: Run deals out the samples.")
         return feed
@@ -204,7 +186,7 @@ class Loop:
             step.batches = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), step.batches)
 
     def _seed_step(self, index: int | str) -> None:
-        seed_generators(derive_seed(self._seed, "step", index, self._ranks.rank))
+        seed_generators(derive_seed(self._context.seed, "step", index, self._ranks.rank))
 
     def close(self, error: BaseException | None) -> None:
         """With no error, finish the job. A step that was left by `break` counts as completed."""

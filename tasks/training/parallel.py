@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch._C._distributed_c10d import Store, TCPStore
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.devices import resolve_device
@@ -42,13 +43,13 @@ def join_process_group(device: torch.device, timeout: float) -> None:
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
-def _store(rank: int, size: int, patience: datetime.timedelta) -> dist.Store | None:
+def _store(rank: int, size: int, patience: datetime.timedelta) -> Store | None:
     """torch's own store listens on every interface, with no password, even when all ranks are on one machine."""
     if os.environ.get("MASTER_ADDR") != LOOPBACK or os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return None
     port = int(os.environ["MASTER_PORT"])
     listener = socket.create_server((LOOPBACK, port)).detach() if rank == 0 else None
-    return dist.TCPStore(LOOPBACK, port, size, is_master=rank == 0, timeout=patience, master_listen_fd=listener)
+    return TCPStore(LOOPBACK, port, size, is_master=rank == 0, timeout=patience, master_listen_fd=listener)
 
 
 def parallelize(model: nn.Module, strategy: str, device: torch.device, world_size: int) -> nn.Module:

@@ -71,7 +71,8 @@ class Restorer:
         if origin.imported:
             from stepsafe.tasks.transfer.adopt import adopt
 
-            adopt(self._store.read(entry), {name: self._tracked.members[name].value for name in names}, self._mapping)
+            objects = {name: member.value for name, member in self._tracked.members.items()}
+            adopt(self._store.read(entry), objects, self._mapping)
             self.origin = origin
             return
         for optimizer in self._tracked.leaves(OptimizerMember):

@@ -14,6 +14,7 @@ from stepsafe.tasks.training.settings import Change, changes
 from stepsafe.tasks.training.tracked import Tracked
 from stepsafe.tasks.training.untracked import untracked_state
 from stepsafe.tasks.training.wording import some
+from stepsafe.tasks.training.wrappers import regroups_gradients
 
 _TUNED = ("optimizer", "scheduler")
 _DECIDES_LOW_BITS = ("torch", "jax", "machine", "cpu", "gpu", "threads", "world size", "device", "compiled")
@@ -86,6 +87,11 @@ def inexactness(origin: Origin, now: Notes, tracked: Tracked) -> Iterator[str]:
         yield f"Since step {origin.entry.step}, {listed}. Training goes on, and the low bits may differ from here."
     if "world size" in moved and (own := {name for each in origin.outline.get(RANKS, {}).values() for name in each}):
         yield f"Each rank had its own {some(sorted(own))}. All now get rank 0's."
+    if new["world size"] > 2 and any(regroups_gradients(each.value) for each in tracked.leaves(ModuleMember)):
+        yield (
+            "DDP sums in another order on each attempt's first step, so the low bits may differ from here. "
+            "Give it find_unused_parameters=True, as run.parallelize does."
+        )
     if fresh := [name for name in now.kinds if name not in origin.outline and name not in before.reset]:
         yield f"The checkpoint has no {some(fresh)}, which starts as built, so this resume is not exact."
     left_out = [name for name in before.kinds if name in origin.outline and name not in now.kinds]

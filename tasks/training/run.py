@@ -22,10 +22,10 @@ from stepsafe.tasks.stopping import Limits
 from stepsafe.tasks.training import parallel
 from stepsafe.tasks.training.batching import Batching, whole_number
 from stepsafe.tasks.training.bookkeeping import record_early_failure
+from stepsafe.tasks.training.context import Context, Outbox
 from stepsafe.tasks.training.kernels import deterministic_kernels
 from stepsafe.tasks.training.loop import Loop
 from stepsafe.tasks.training.options import Options
-from stepsafe.tasks.training.session import Outbox
 from stepsafe.tasks.training.step import Step
 from stepsafe.tasks.training.tracked import Selector, Tracked
 
@@ -125,13 +125,14 @@ class Run:
             self.device = parallel.take_device(resources.device)
             parallel.join_process_group(self.device, resources.rank_timeout)
             ranks = Ranks(resources.rank_timeout)
-            stack.callback(ranks.close)
+            # After an error it stays open, or the other ranks' loss of this one could be reported before the cause.
+            stack.push(lambda _type, error, _traceback: None if error else ranks.close())
             self.rank, self.world_size = ranks.rank, ranks.size
             self.job.bound, limits = ranks.first(lambda: (self._identify(), self._limits()))
-            store = CheckpointStore(self.job)
-            self._entered = Loop(
-                store, ranks, self.tracked, self._outbox, self._options, limits, self.seed, self.device
-            )
+            if ranks.size > 1:
+                ranks.each(self._require_shared_store)
+            parts = (self.tracked, self._outbox, self._options, limits, self.seed, self.device, self._details)
+            self._entered = Loop(Context(CheckpointStore(self.job), ranks, *parts))
             # The same on every rank, so that all build the same weights.
             seed_generators(self.seed % (1 << 32))
             _open.append(self)
@@ -145,6 +146,10 @@ class Run:
 
             restore_if_lost(self.job, mirror)
         return self.job.identify("train", self._definition)
+
+    def _require_shared_store(self) -> None:
+        if self.job.identity() != self.job.bound:
+            raise BadInput(f"Rank {self.rank} does not see rank 0's {self.url}. Use a store that all machines share.")
 
     def _limits(self) -> Limits:
         return limits_for(self.job, self._options.budget, self._budget_id)
@@ -194,7 +199,7 @@ class Run:
         """
         total_steps = whole_number("total_steps", total_steps, least=1)
         batching = None if data is None else Batching.of(data, batch_size, accumulate, workers, collate, shuffle)
-        return self._loop.steps(total_steps, batching, self._details)
+        return self._loop.steps(total_steps, batching)
 
     def log(self, **values: Any) -> None:
         """Record numbers or text for this step. They are committed with the next checkpoint, and never twice."""

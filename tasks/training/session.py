@@ -3,26 +3,23 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import JobFailed, Paused, PauseReason
-from stepsafe.storage.ranks import Ranks
 from stepsafe.storage.sharding import open_writer
-from stepsafe.tasks.stopping import Limits
 from stepsafe.tasks.training.bookkeeping import Bookkeeping
+from stepsafe.tasks.training.context import Context
 from stepsafe.tasks.training.feeds import Feed
 from stepsafe.tasks.training.finite import non_finite_weights
-from stepsafe.tasks.training.metrics import MetricLog, Row, merge_ranks
+from stepsafe.tasks.training.metrics import Row, merge_ranks
 from stepsafe.tasks.training.notes import DATA, RANKS, Notes
-from stepsafe.tasks.training.options import Options
 from stepsafe.tasks.training.rank_state import differing, own_state
 from stepsafe.tasks.training.restoring import Origin
-from stepsafe.tasks.training.tracked import Tracked
 from stepsafe.tasks.training.wording import some
 
 # In rising order, so that the highest over the ranks is the most urgent.
@@ -30,51 +27,29 @@ _REASONS: list[PauseReason | None] = [None, "budget", "stop", "signal"]
 _BECAUSE = {"budget": "its budget is spent", "stop": "it was asked to stop", "signal": "of a signal"}
 
 
-class Outbox:
-    """What the loop has said since the last checkpoint, and what it says about every checkpoint."""
-
-    def __init__(self) -> None:
-        self.metrics = MetricLog()
-        self.views: dict[str, bytes] = {}
-        self.metadata: dict[str, Any] = {}
-
-
 class Session:
-    def __init__(
-        self,
-        store: CheckpointStore,
-        ranks: Ranks,
-        tracked: Tracked,
-        outbox: Outbox,
-        options: Options,
-        notes: Notes,
-        limits: Limits,
-        stack: ExitStack,
-        open_books: Callable[[], Bookkeeping],
-    ) -> None:
-        self._url = store.job.url
-        self._ranks = ranks
-        self._tracked = tracked
-        self._outbox = outbox
-        self._options = options
+    """Making one claims the job. `books` is None on every rank but the first."""
+
+    def __init__(self, context: Context, notes: Notes, books: Bookkeeping | None, stack: ExitStack) -> None:
+        self._url, self._ranks, self._tracked = context.store.url, context.ranks, context.tracked
+        self._outbox, self._options, self._limits = context.outbox, context.options, context.limits
         self._notes = notes
-        self._limits = limits
-        self.feed: Feed | None = None
-        self.books: Bookkeeping | None = None
-        ranks.first(lambda: setattr(self, "books", open_books()))
-        self.writer = stack.enter_context(open_writer(store, ranks, **options.for_writer()))
+        self._books = books
+        self.writer = stack.enter_context(open_writer(context.store, self._ranks, **self._options.for_writer()))
 
     def go_on_from(self, origin: Origin | None, feed: Feed | None) -> None:
+        entry = origin.entry if origin else None
         self.feed = feed
-        self._metadata = {"run": asdict(self._notes), "trainable": self._tracked.trainable_keys()}
-        self.writer.continue_from(origin and origin.entry)
-        self._first = self._saved = self._scored = origin.entry.step if origin else 0
-        self._has_checkpoint = origin is not None
+        self.writer.continue_from(entry)
+        self._first = self._saved = self._scored = entry.step if entry else 0
+        self._has_checkpoint = entry is not None
         self._latest: dict[str, float] = dict(origin.manifest.metrics) if origin else {}
-        self._cadence = self._options.cadence()
+        self._metadata = {"run": asdict(self._notes), "trainable": self._tracked.trainable_keys()}
+        self._ranks.first(lambda: self._books.go_on_from(entry) if self._books else None)
         state = self._tracked.state()
         # Also refuses a state that cannot be saved now, and not after the first interval's work.
         self._ranks.each(lambda: self.writer.prepare(state, self._tracked.frozen_in(state)))
+        self._cadence = self._options.cadence()
 
     def pause_if_asked(self, step: int) -> None:
         (reason,) = self._ranks.highest([self._reason(step)])
@@ -82,9 +57,9 @@ class Session:
 
     def after_step(self, step: int) -> None:
         # Rank 0's clock decides, since only its saves include the commit.
-        due = (self._cadence.due(step) and self._ranks.rank == 0) | self._wanted(step)
-        suspect, self._outbox.metrics.saw_non_finite = self._outbox.metrics.saw_non_finite, False
-        code, due, suspect = map(int, self._ranks.highest([self._reason(step), int(due), int(suspect)]))
+        wanted = (self._cadence.due(step) and self._ranks.rank == 0) | self._wanted(step)
+        alarmed, self._outbox.metrics.saw_non_finite = self._outbox.metrics.saw_non_finite, False
+        code, due, suspect = self._ranks.highest([self._reason(step), int(wanted), int(alarmed)])
         self._count(step)
         reason = _REASONS[code]
         # After the last step, the final save follows. Only a signal cannot wait for the code that lies between.
@@ -100,10 +75,10 @@ class Session:
         self._save(step, final=True)
         self.writer.wait()
         self._count(step)
-        self._ranks.first(lambda: self.books and self.books.finished())
+        self._ranks.first(lambda: self._books.finished() if self._books else None)
 
     def _reason(self, step: int) -> int:
-        return _REASONS.index(self._limits.reason(step - self._first, self.books.attempt if self.books else None))
+        return _REASONS.index(self._limits.reason(step - self._first, self._books.attempt if self._books else None))
 
     def _wanted(self, step: int) -> bool:
         """Retention can only keep a step that was saved, and people want to see a picture when it is drawn."""
@@ -114,9 +89,9 @@ class Session:
         return evaluated or bool(self._outbox.views) or bool(rules.keep_every and step % rules.keep_every == 0)
 
     def _count(self, step: int) -> None:
-        if self.books:
+        if self._books:
             saving = self.writer.stats.blocked_seconds
-            self.books.attempt.update(steps_computed=step - self._first, saving_seconds=saving)
+            self._books.attempt.update(steps_computed=step - self._first, saving_seconds=saving)
 
     def _pause(self, step: int, reason: PauseReason | None) -> None:
         if reason is not None:
@@ -125,6 +100,7 @@ class Session:
             raise Paused(f"{message} Run it again to go on.", completed_steps=step, reason=reason)
 
     def _save(self, step: int, final: bool = False) -> None:
+        began = time.perf_counter()
         state = self._tracked.state()
         frozen = self._tracked.frozen_in(state)
 
@@ -152,11 +128,15 @@ class Session:
         )
         pending.add_done_callback(lambda done: self._committed(done, rows))
         self._saved, self._has_checkpoint = step, True
-        self._cadence.saved(self.writer.stats)
+        # The loop also stood still for the checks and for the other ranks.
+        stats = self.writer.stats
+        stats.blocked_seconds += (blocked := time.perf_counter() - began) - stats.last_blocked_seconds
+        stats.last_blocked_seconds = blocked
+        self._cadence.saved(stats)
 
     def _committed(self, done: Future[Any], rows: list[Row]) -> None:
-        if self.books and done.exception() is None:
-            self.books.committed(rows)
+        if self._books and done.exception() is None:
+            self._books.committed(rows)
 
     def _metrics(self, step: int, rows: list[Row]) -> Mapping[str, float]:
         """The latest value of each. A checkpoint competes for keep_best only with a score of its own step."""
@@ -166,7 +146,7 @@ class Session:
         scored = best is None or any(row["step"] == step and best.metric in row for row in rows[-1:])
         return {name: float(v) for name, v in self._latest.items() if scored or (best and name != best.metric)}
 
-    def _refuse_non_finite(self, step: int, by_rank: Any) -> None:
+    def _refuse_non_finite(self, step: int, by_rank: Iterable[list[str]]) -> None:
         if not (names := dict.fromkeys(name for names in by_rank for name in names)):
             return
         self.writer.wait()

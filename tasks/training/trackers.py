@@ -193,7 +193,8 @@ class MetricCopies:
     """Each copy has its own thread, so one that hangs holds up neither training nor the others."""
 
     def __init__(self, job: Job, history: list[Row], trackers: Sequence[type[Copy]] = ()) -> None:
-        self._followers = [_Follower(kind(job), history) for kind in (JsonLines, *trackers)]
+        copies = [JsonLines(job), *(kind(job) for kind in trackers)]
+        self._followers = [_Follower(copy, history) for copy in copies]
 
     def committed(self, rows: list[Row]) -> None:
         for follower in self._followers:

@@ -34,5 +34,10 @@ def is_compiled(root: nn.Module) -> bool:
     return any(_wrapped_in(module) == "_orig_mod" or module._compiled_call_impl for module in root.modules())
 
 
+def regroups_gradients(root: nn.Module) -> bool:
+    wrappers = [module for module in root.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+    return any(wrapper.static_graph or not wrapper.find_unused_parameters for wrapper in wrappers)
+
+
 def _wrapped_in(module: nn.Module) -> str | None:
     return next((_WRAPPED_IN[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in _WRAPPED_IN), None)

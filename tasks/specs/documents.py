@@ -41,12 +41,19 @@ class Document:
 
 def read_document(path: Path) -> Document:
     parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), parse_yaml)
+    text = ""
     try:
-        return parse(_read_text(path))
+        return parse(text := _read_text(path))
     except LineProblem as error:
         raise BadInput(f"{path}, {error}") from None
     except Malformed as error:
-        raise BadInput(f"{path}{f', line {error.line}' if error.line else ''}: {error}") from None
+        hint = ""
+        if error.line and (pasted := re.search(r"[^\S \t\n]", text)):  # as text copied from a web page has
+            line = text.count("\n", 0, pasted.start()) + 1
+            hint = f" Line {line} has a no-break space or the like: type a plain one."
+        raise BadInput(
+            f"{path}{f', line {error.line}' if error.line else ''}: {str(error).rstrip('.')}.{hint}"
+        ) from None
 
 
 def _read_text(path: Path) -> str:

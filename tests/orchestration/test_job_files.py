@@ -95,6 +95,7 @@ def test_anchors_and_merges():
         (YAML.replace("  device", "\tdevice"), ".yaml", "Use spaces, not tabs"),
         (GENERATE + 'prompts: ["a fox]\nsteps: 2\n', ".yaml", "line 4: not valid YAML"),
         (GENERATE + "count: !!python/name:os.getpid ''", ".yaml", "line 4: the YAML tag"),
+        (YAML.replace("name: ", "name:\xa0"), ".yaml", "Line 2 has a no-break space"),
         ("kind: genrate", ".yaml", 'line 1: kind must be "generate" or "train". Did you mean "generate"?'),
         ("", ".yaml", "a job file holds keys and values"),
         (b"\x89PNG\r\n\x1a\n\0", ".yaml", "this is not text"),
@@ -195,3 +196,9 @@ def test_plan_lists_items_and_writes_nothing(tmp_path):
     result = invoke("plan", ROOT / "examples/generate-cifar.yaml", "--store", tmp_path, "--set", "seed=5", "--json")
     assert [(item["index"], item["seed"]) for item in result.json()["items"]] == [(i, 5 + i) for i in range(8)]
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("page", ["job-files.md", "nightly.md"])
+def test_the_docs_job_files_load(load, page):
+    (text,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    assert load(text).url.startswith("s3://bucket/runs/")

@@ -81,7 +81,7 @@ def _work(spec: TrainJob, runner: Runner) -> tuple[list[str], str | None]:
 
 def _earlier_delivery(job: Job, request: dict[str, Any]) -> Any:
     """With this, a finished job needs no child process. Anything that may extend it or undo its end counts against."""
-    delivery = job.records.get(_DELIVERED)
+    delivery = job.records.hint(_DELIVERED)
     if delivery is None or (delivery["request"], delivery["from"]) != (request, _newest(job)):
         return None
     return delivery if delivery["export"] is None or job.files.walk(delivery["export"]) else None

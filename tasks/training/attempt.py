@@ -17,6 +17,7 @@ from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import TrainJob
 from stepsafe.tasks.training.bookkeeping import record_early_failure
 from stepsafe.tasks.training.options import Options
+from stepsafe.tasks.training.resuming import require_import
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.user_code import load_function, source_hash
 
@@ -45,6 +46,7 @@ def prepare(spec: dict[str, Any], run_id: str) -> None:
     job_spec = validate(TrainJob, spec)
     recipe, job = BUILT_IN[job_spec.recipe], Job(job_spec.url)
     resolve_device(job_spec.resources.device)
+    require_import(job, job_spec.mapping)
     job.identify("train", job_spec.definition(), lambda: load_function(recipe.resolve)(job_spec.parameters))
     limits_for(job, job_spec.budget, run_id)  # the night starts now
     try:

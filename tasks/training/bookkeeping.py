@@ -57,7 +57,7 @@ class Bookkeeping:
 
 def complete_views(store: CheckpointStore, final: Entry, trackers: Sequence[type[Copy]]) -> None:
     """For a job that was killed just after its final commit. A store that may only be read is left as it is."""
-    if store.job.records.get(_VIEWS_COMPLETE) != final.name:
+    if store.job.records.hint(_VIEWS_COMPLETE) != final.name:
         with suppress(StoreError, CorruptCheckpoint):
             store.publish_views(final)
             MetricCopies(store.job, store.log(final), trackers).close()

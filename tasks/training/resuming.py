@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from stepsafe.storage import CheckpointStore
 from stepsafe.storage.environment import describe_environment
-from stepsafe.storage.errors import JobChanged
+from stepsafe.storage.errors import BadInput, JobChanged
+from stepsafe.storage.job import Job
 from stepsafe.tasks.training.members import ModuleMember
 from stepsafe.tasks.training.notes import BATCHES, RANKS, Notes
 from stepsafe.tasks.training.restoring import Origin
@@ -18,6 +20,16 @@ from stepsafe.tasks.training.wrappers import regroups_gradients
 
 _TUNED = ("optimizer", "scheduler")
 _DECIDES_LOW_BITS = ("torch", "jax", "machine", "cpu", "gpu", "threads", "world size", "device", "compiled")
+
+
+def require_import(job: Job, mapping: Mapping[str, str] | None) -> None:
+    """A mistyped URL, or an import that was cut short, must not start from zero."""
+    identity = job.identity()
+    if (mapping or (identity and identity.kind == "import")) and not CheckpointStore(job).history():
+        raise BadInput(
+            f"{job.url} has no imported checkpoint to go on from. "
+            f"Run `stepsafe import PATH {shlex.quote(job.url)}` first, or leave out the mapping to start anew."
+        )
 
 
 def refuse_changes(url: str, origin: Origin, now: Notes, tracked: Tracked) -> None:

@@ -26,6 +26,7 @@ from stepsafe.tasks.training.context import Context, Outbox
 from stepsafe.tasks.training.kernels import deterministic_kernels
 from stepsafe.tasks.training.loop import Loop
 from stepsafe.tasks.training.options import Options
+from stepsafe.tasks.training.resuming import require_import
 from stepsafe.tasks.training.step import Step
 from stepsafe.tasks.training.tracked import Selector, Tracked
 
@@ -145,6 +146,7 @@ class Run:
             from stepsafe.tasks.transfer.mirror import restore_if_lost
 
             restore_if_lost(self.job, mirror)
+        require_import(self.job, self._options.mapping)
         return self.job.identify("train", self._definition)
 
     def _require_shared_store(self) -> None:

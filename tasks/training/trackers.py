@@ -119,7 +119,7 @@ class WeightsAndBiases(Copy):
             settings=wandb.Settings(console="off", silent=True),
         )
         # Online, the server knows what arrived. Offline, only our own note does.
-        self._next = (self.job.records.get(self._RECORD) or {"next": 0})["next"] if run.offline else run.step
+        self._next = (self.job.records.hint(self._RECORD) or {"next": 0})["next"] if run.offline else run.step
         self._run = run
         if self._next > newest + 1:
             log.warning(

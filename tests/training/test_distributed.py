@@ -167,3 +167,9 @@ def test_each_fsdp_rank_writes_its_own_half_and_one_process_exports_the_whole(ur
     assert invoke("export", url, tmp_path / "weights.safetensors").returncode == 0
     assert exactly(load_file(tmp_path / "weights.safetensors")) == exactly(store.load().state["ema"])
     assert invoke("verify", url).returncode == 0
+
+
+def test_ranks_that_do_not_share_a_store_are_refused():
+    for process in start_ranks(2, train, "memory://each-has-its-own"):
+        with pytest.raises(stepsafe.BadInput, match="Rank 1 does not see"):
+            process.result()

@@ -7,6 +7,9 @@ import shlex
 import pytest
 
 from stepsafe.storage import CheckpointStore
+from stepsafe.tasks.specs.documents import parse_yaml
+from stepsafe.tasks.specs.job_file import validate
+from stepsafe.tasks.specs.train import TrainJob
 from tests.support.command import ROOT, invoke
 from tests.training.ranks import on_ranks
 
@@ -56,3 +59,8 @@ def test_the_dcp_example_saves_and_then_loads(tmp_path):
     store = CheckpointStore(tmp_path / "runs/dcp")
     first, second = (store.read(entry).state["model"]["weight"] for entry in store.history())
     assert first.equal(second)
+
+
+def test_the_resources_line_is_valid():
+    keys = parse_yaml(block("distributed.md", "resources", "yaml")).value
+    assert validate(TrainJob, keys | {"name": "wide", "recipe": "mine:train"}).resources.processes == 4

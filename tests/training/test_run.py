@@ -2,6 +2,8 @@
 
 import json
 import random
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -266,3 +268,19 @@ def test_bad_options_are_named(url):
         stepsafe.Run(url, every_steps=0)
     with pytest.raises(stepsafe.BadInput, match="inside its block"):
         stepsafe.Run(url).track(counts={})
+
+
+def test_a_missing_import_never_starts_from_zero(tmp_path):
+    Job(tmp_path / "cut-short").identify("import", None)
+    for name, mapping in [("cut-short", None), ("mistyped", {"state_dict": "counts"})]:
+        with pytest.raises(stepsafe.BadInput, match="no imported checkpoint"):
+            counting(tmp_path / name, 1, mapping=mapping)
+    assert not (tmp_path / "mistyped").exists()
+
+
+def test_a_job_that_an_earlier_release_paused_goes_on_the_same_way(url, undisturbed):
+    """Never write it again. It also holds the order of samples and the seeds in place."""
+    shutil.copytree(Path(__file__).with_name("stored") / "format-1", url)
+    assert min(train(url)) == 4
+    losses = [[row["loss"] for row in each["log"]] for each in (result(url), undisturbed)]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)  # it was written on another CPU

@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 from prefect import flow
+from prefect.runtime import flow_run
 
 from stepsafe.flows.generation_lanes import Share
 from stepsafe.flows.generation_tasks import run_generation, run_share
@@ -13,7 +14,12 @@ from stepsafe.tasks.runner import Outcome, Runner
 from stepsafe.tasks.specs.generate import GenerateJob
 
 
-@flow(name="generate", flow_run_name=run_name, persist_result=False)
+def _run_name() -> str:
+    share = flow_run.get_parameters().get("share")
+    return run_name() if share is None else f"{run_name()}, worker {dict(share)['index'] + 1} of {dict(share)['of']}"
+
+
+@flow(name="generate", flow_run_name=_run_name, persist_result=False)
 def generate(job: GenerateJob, share: Share | None = None) -> FlowResult:
     """Generate images, video or audio. Running the same job again resumes it, in mid-denoising if need be.
 

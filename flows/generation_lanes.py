@@ -21,6 +21,7 @@ from stepsafe.tasks.budget import limits_for
 from stepsafe.tasks.generation.assignment import Assignment
 from stepsafe.tasks.generation.outputs import Outputs
 from stepsafe.tasks.generation.planning import FAILURES, Batch
+from stepsafe.tasks.replay.pausing import paused
 from stepsafe.tasks.runner import Runner
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.stopping import Limits
@@ -35,8 +36,8 @@ _INDEX_EVERY_SECONDS = 30
 class Share(BaseModel):
     """One worker's part of a job. Its parent flow run fills this in."""
 
-    index: int = Field(0, ge=0, description="Which worker this is, from 0.")
-    of: int = Field(1, gt=0, description="How many workers there are.")
+    index: int = Field(ge=0, description="Which worker this is, from 0.")
+    of: int = Field(gt=0, description="How many workers there are.")
     run_id: str = Field(description="The run whose budget applies.")
 
     def holds(self, batch: Batch) -> bool:
@@ -82,9 +83,7 @@ class Lanes:
         if lanes:
             self._runner.side_by_side([partial(self._work, lane) for lane in lanes])
         if self._pauses:
-            step, reason = committed_steps(self._job), self._pauses[0].reason
-            why = "its budget is spent" if reason == "budget" else "it was told to stop"
-            raise Paused(f"{self._job.url} paused at step {step}: {why}. Run it again to go on.", step, reason)
+            raise paused(self._job.url, committed_steps(self._job), self._pauses[0].reason)
 
     def _lane(self, device: str, number: int, count: int) -> _Lane:
         environment = {"STEPSAFE_LANE": str(number)} if count > 1 else {}

@@ -55,7 +55,7 @@ def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = No
         elif pending:
             if spec.resources.workers > 1:
                 logger.info("resources.workers takes effect in a deployment. This run does every batch itself.")
-            Lanes(spec, job, runner, batches, outputs, Share(run_id=runner.run_id)).run(devices)
+            Lanes(spec, job, runner, batches, outputs, Share(index=0, of=1, run_id=runner.run_id)).run(devices)
     except (Paused, JobFailed):
         with suppress(StoreError):
             outputs.publish_index()

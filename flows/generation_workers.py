@@ -19,13 +19,14 @@ from prefect.exceptions import ObjectNotFound, PrefectException
 from prefect.states import AwaitingRetry
 
 from stepsafe.flows.generation_lanes import Share
-from stepsafe.storage.errors import AttemptFailed, JobFailed, Paused, StoreUnavailable, Superseded
+from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded
 from stepsafe.storage.job import Job
-from stepsafe.storage.status import job_status
+from stepsafe.storage.status import committed_steps, job_status
 from stepsafe.tasks.child import stopped_by_signal
 from stepsafe.tasks.generation.outputs import Outputs
 from stepsafe.tasks.generation.planning import Batch
 from stepsafe.tasks.progress import Progress, report
+from stepsafe.tasks.replay.pausing import paused
 from stepsafe.tasks.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -38,12 +39,17 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
     """Returns once every worker has ended, with what the first to fail said."""
     shares = [Share(index=index, of=workers, run_id=runner.run_id) for index in range(workers)]
     try:
-        runs = [_start(deployment, job, share) for share in shares if any(map(share.holds, pending))]
+        found = [(share, _run_for(deployment, share)) for share in shares if any(map(share.holds, pending))]
+        outputs.refresh()
+        for share, run in found:
+            if any(share.holds(batch) and batch.stream not in outputs.rows for batch in pending):
+                _retry_if_ended(run)
     except ObjectNotFound:
         raise JobFailed(f"The deployment {deployment} is gone. Run `stepsafe deploy` on the job file again.") from None
     except _API_ERRORS as error:
         raise AttemptFailed(f"The Prefect server did not start the workers' runs: {error}") from error
-    logger.info("%d batches are shared among %d flow runs.", len(pending), len(runs))
+    runs = [run.id for _, run in found]
+    logger.info("Batches to do: %d. Flow runs that share them: %d.", len(pending), len(runs))
     look_due = 0.0
     while (endings := _endings(runs)) is None:
         if runner.stopping.wait(_POLL_SECONDS):
@@ -55,15 +61,12 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
     if any(state.name == "Superseded" for state in endings):
         raise Superseded(f"Another run has taken over {job.url}, so this one has stopped.")
     failures = [state for state in endings if not state.is_completed()]
-    if not failures and (paused := {state.name for state in endings} & {"BudgetSpent", "Stopped"}):
-        step = job_status(job, with_outputs=False).step
-        why = "it was told to stop" if "Stopped" in paused else "its budget is spent"
-        message = f"{job.url} paused at step {step}: {why}. Run it again to go on."
-        raise Paused(message, step, "stop" if "Stopped" in paused else "budget")
+    if not failures and (pauses := {state.name for state in endings} & {"BudgetSpent", "Stopped"}):
+        raise paused(job.url, committed_steps(job), "stop" if "Stopped" in pauses else "budget")
     return f"its worker ended as {failures[0].name}: {failures[0].message}" if failures else ""
 
 
-def _start(deployment: str, job: Job, share: Share) -> UUID:
+def _run_for(deployment: str, share: Share) -> FlowRun:
     """A restarted parent keeps its id, so the key finds the run that it started before."""
     context = FlowRunContext.get()
     assert context is not None
@@ -71,16 +74,16 @@ def _start(deployment: str, job: Job, share: Share) -> UUID:
     run = run_deployment(
         deployment,
         parameters={"job": context.flow_run.parameters["job"], "share": share.model_dump()},
-        flow_run_name=f"generate {job.name}, worker {share.index + 1} of {share.of}",
         idempotency_key=f"{share.run_id}/{share.index}/{share.of}",
         timeout=0,
     )
-    run = cast(FlowRun, run)
-    # It ended with work left, so this is a Retry.
+    return cast(FlowRun, run)
+
+
+def _retry_if_ended(run: FlowRun) -> None:
     if _has_ended(run.state) and run.state_name != "Superseded":
         with get_client(sync_client=True) as client:
             client.set_flow_run_state(run.id, AwaitingRetry(), force=True)
-    return run.id
 
 
 def _has_ended(state: State[Any] | None) -> bool:

@@ -26,6 +26,10 @@ def is_text(name: str) -> bool:
     return re.fullmatch(r"(negative_)?prompt(_\d)?", name) is not None
 
 
+def is_number(name: str) -> bool:
+    return re.search(r"(^|_)((re)?scale(_\d)?|strength|height|width|eta|fps|rate|length)$|^num_", name) is not None
+
+
 def is_input_file(name: str) -> bool:
     return re.search(r"(^|_)(image|images|mask|video)$", name) is not None
 

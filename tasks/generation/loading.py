@@ -161,6 +161,7 @@ def _set_scheduler(pipeline: Any, spec: GenerateJob) -> None:
 
 
 def _load_loras(pipeline: Any, spec: GenerateJob, source: Source | None) -> None:
+    trained: list[tuple[str, dict[str, Any], float]]
     trained = [(source.trained_lora, {}, 1.0)] if source and source.trained_lora else []
     named = [(lora.source, lora.model_dump(include={"weight_name", "revision"}), lora.scale) for lora in spec.lora]
     scales = {}
@@ -182,7 +183,7 @@ def _place(pipeline: Any, device: str, offload: str | None) -> None:
     if offload == "group":
         for model in models:
             diffusers.hooks.apply_group_offloading(model, torch.device(device), offload_type="leaf_level")
-    elif offload == "sequential" and is_classic:
+    elif offload == "sequential" and is_classic and device != "cpu":  # diffusers' own fails on a CPU
         pipeline.enable_sequential_cpu_offload(device=device)
     elif offload == "sequential":
         for model in models:

@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 LARGEST_FILE = 256 << 20
 _HEADER_WITHIN_LINES = 20
+_CODE_FENCE = re.compile(r"\A\s*?```\w*(?=\n)|(?<=\n)```\s*\Z")  # around text copied from a chat
 _NO_DELIMITER = "\x1f"
 
 
@@ -28,9 +29,9 @@ def read_prompts(location: str) -> list[dict[str, Any]]:
     suffix = location.rpartition(".")[2].lower()
     parse = {"txt": _lines, "csv": _table, "tsv": _table}.get(suffix, json_lines)
     folder = location.rpartition("/")[0] or "/"
-    rows = []
+    rows: list[dict[str, Any]] = []
     try:
-        for line, row in parse(decode(data)):
+        for line, row in parse(_CODE_FENCE.sub("", decode(data))):
             if len(rows) == MOST_ITEMS:
                 raise LineProblem(line, f"a job may have {MOST_ITEMS:,} items. Split the file")
             try:
@@ -63,6 +64,11 @@ def _table(text: str) -> Rows:
     for name in {name for name in names if name and names.count(name) > 1}:
         raise LineProblem(header_line, f"two columns give the {name}. Remove one, or start its heading with #")
     filled = [(number, cells) for number, cells in records if any(cells) and cells != headings]
+    for number, cells in filled[-1:]:
+        if len(names) > 1 and re.fullmatch(r"(grand )?(total|sum):?", cells[0], re.IGNORECASE):
+            raise LineProblem(
+                number, "this looks like a spreadsheet's total. Remove it, or if it is a prompt, move it up"
+            )
     # Some programs end every row but the header with a delimiter.
     is_padded = len(filled) > 1 and len({len(cells) for _, cells in filled}) == 1
     for number, cells in filled:

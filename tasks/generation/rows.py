@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from stepsafe.tasks.generation.arguments import is_input_file, is_text, with_inputs_located
+from stepsafe.tasks.generation.arguments import is_input_file, is_number, is_text, with_inputs_located
 
 MOST_ITEMS = 1_000_000
 LONGEST_TEXT = 100_000
@@ -52,9 +52,11 @@ def clean_row(row: Mapping[str, Any], folder: str) -> dict[str, Any]:
         seen.add(name)
         if (value := _cleaned(name, value)) is not None:
             cleaned[name] = value
-    if "prompt" in seen and "prompt" not in cleaned:
+    if seen & {"prompt", "negative_prompt"} and "prompt" not in cleaned:
         raise ValueError("the prompt is empty. Write one, or remove the row")
-    own = {name: cleaned.pop(name) for name in ("prompt", "negative_prompt", "seed", "steps") if name in cleaned}
+    own: dict[str, Any] = {
+        name: cleaned.pop(name) for name in ("prompt", "negative_prompt", "seed", "steps") if name in cleaned
+    }
     return {**own, **with_inputs_located(cleaned, folder)} if cleaned else own
 
 
@@ -69,6 +71,8 @@ def _cleaned(name: str, value: Any) -> Any:
         if isinstance(value, bool) or not isinstance(value, int):
             raise ValueError(f"the {name} must be text. Put it in quotes")
         value = str(value)
+    if is_number(name) and isinstance(value, str) and isinstance(value := cell_value(name, value, ","), str):
+        raise ValueError(f'{name} is "{value[:40]}". Write a number, or leave it out')
     return _checked(value, 0)
 
 
@@ -92,7 +96,7 @@ def _checked(value: Any, depth: int) -> Any:
 
 def _whole_number(name: str, value: Any) -> int:
     lowest = 0 if name == "seed" else 1
-    digits = re.fullmatch(r"\+?([0-9]{1,20})([.,]00?)?", str(value))
+    digits = re.fullmatch(r"\+?([0-9]{1,20})([.,]00?)?", unicodedata.normalize("NFKC", str(value)))
     if not digits or not lowest <= int(digits[1]) < 2**64:
         raise ValueError(
             f'the {name} is "{str(value)[:40]}". Write a whole number from {lowest} up, in digits only, or leave it out'
@@ -114,7 +118,7 @@ def cell_value(name: str, text: str, delimiter: str) -> Any:
         return text
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
-    number = text.replace("\N{MINUS SIGN}", "-")
+    number = unicodedata.normalize("NFKC", text).replace("\N{MINUS SIGN}", "-")
     # Semicolons come from places that write one thousand as 1.000.
     if re.fullmatch(rf"[-+]?[1-9]\d{{0,2}}([,\s'{'.' if delimiter == ';' else ''}]\d{{3}})+([.,]\d+)?", number):
         raise ValueError(f'{name} is "{text}", which could be thousands or a fraction. Write it like 1024 or 1.0240')

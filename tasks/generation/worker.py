@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+import os
+import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,7 +38,8 @@ logger = logging.getLogger(__name__)
 
 _DTYPE, _FINGERPRINT = "dtype", "fingerprint"
 # What a pipeline raises for arguments that it cannot use. Anything else may be the machine's fault, and is retried.
-_REPEATABLE = (ValueError, TypeError, LookupError, AssertionError, AttributeError, ArithmeticError, NotImplementedError)
+_REPEATABLE = (ValueError, TypeError, LookupError, AssertionError, ArithmeticError, NotImplementedError)
+_CODE_ERRORS = (AttributeError, NameError, ImportError)
 _workers: dict[str, Worker] = {}
 
 
@@ -160,14 +163,14 @@ class Worker:
         try:
             output = loop.run((), arguments)
             return files_of(self._pipeline, output, arguments, batch, self.spec.fps)
+        except (*_REPEATABLE, *_CODE_ERRORS) as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{os.path.basename(place.filename)}:{place.lineno}"
+            raise JobFailed(f"{type(error).__name__}: {str(error)[:500]} (at {where})") from error
         except (MemoryError, RuntimeError) as error:
-            if isinstance(error, _REPEATABLE):
-                raise JobFailed(f"{type(error).__name__}: {error}") from error
             if not _is_out_of_memory(error):
                 raise
             raise JobFailed(self._memory_advice(loop, batch)) from None
-        except _REPEATABLE as error:
-            raise JobFailed(f"{type(error).__name__}: {str(error)[:500]}") from error
         finally:
             loop.forget_model_state()
 

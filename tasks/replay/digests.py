@@ -75,7 +75,7 @@ def _describe_leaf(value: Any) -> str | None:
         return str(value)
     # A retry may be on another device, and generators are followed on their own.
     if isinstance(value, torch.device | torch.Generator | torch.nn.Module) or inspect.isroutine(value):
-        return type(value).__name__
+        return str(type(value).__name__)
     return value.__name__ if inspect.isclass(value) or inspect.ismodule(value) else None
 
 

@@ -14,7 +14,7 @@ import torch
 from stepsafe.tasks.replay.components import components_of, uncompiled
 from stepsafe.tasks.replay.digests import describe, tensor_hash, text_hash
 
-_SAMPLED_VALUES = 16
+_HASHED_WHOLE, _SAMPLED_VALUES = 1 << 16, 256
 # One scheduler rewrites its own lower_order_final. Where that matters, the latents show it.
 _NOT_SETTINGS = {"lower_order_final", "transformers_version", "architectures", "dtype", "torch_dtype"}
 _hashed: weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
@@ -36,6 +36,8 @@ def _component(component: Any, hash_weights: bool) -> dict[str, Any]:
         described["weights"] = _weights_hash(component)
     if adapters := _adapters(component):
         described["adapters"] = text_hash(adapters)
+    if switches := _switches(component):
+        described["switches"] = switches
     if cache := getattr(component, "_cache_config", None):
         fields = {field.name: getattr(cache, field.name) for field in dataclasses.fields(cache)}
         # diffusers fills in default callbacks when a cache is first used.
@@ -61,6 +63,20 @@ def _public(config: Any) -> Any:
     if not isinstance(config, dict):
         return config
     return {key: _public(value) for key, value in config.items() if key[:1] != "_" and key not in _NOT_SETTINGS}
+
+
+def _switches(model: torch.nn.Module) -> list[str]:
+    """What pipelines' setters and the apply_* functions change outside any config."""
+    found = set()
+    for module in model.modules():
+        attributes = vars(module)
+        if attributes.get("b1"):
+            found.add(f"FreeU {[attributes.get(name) for name in ('s1', 's2', 'b1', 'b2')]}")
+        if "IPAdapter" in type(module).__name__ and "scale" in attributes:
+            found.add(f"IP-Adapter scale {describe(attributes['scale'])}")
+        if registry := attributes.get("_diffusers_hook"):
+            found.update(name for name, hook in registry.hooks.items() if hook._is_stateful)
+    return sorted(found)
 
 
 def _adapters(model: torch.nn.Module) -> list[Any]:
@@ -93,7 +109,7 @@ def _sample(tensor: torch.Tensor) -> tuple[int, str]:
     if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided:
         return version, ""
     flat = tensor.detach().as_subclass(torch.Tensor).flatten()
-    return version, tensor_hash(flat[:: max(1, len(flat) // _SAMPLED_VALUES)])
+    return version, tensor_hash(flat if len(flat) <= _HASHED_WHOLE else flat[:: len(flat) // _SAMPLED_VALUES])
 
 
 def _tensors(model: torch.nn.Module, containing: str = "") -> Iterator[tuple[str, torch.Tensor]]:
@@ -115,7 +131,7 @@ def _offloaded_by_accelerate(model: torch.nn.Module, name: str, placeholder: tor
         hook = getattr(model.get_submodule(".".join(path[:depth])), "_hf_hook", None)
         for each in getattr(hook, "hooks", [hook]):
             if getattr(each, "weights_map", None) is not None:
-                weights: torch.Tensor = each.weights_map[".".join(path[depth:])]  # type: ignore[union-attr]
+                weights: torch.Tensor = each.weights_map[".".join(path[depth:])]
                 return weights
     return placeholder
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from stepsafe.storage.errors import Paused, PauseReason, StepsafeError
+from stepsafe.storage.errors import PauseReason, StepsafeError
 from stepsafe.tasks.cadence import Cadence
 from stepsafe.tasks.replay.calls import Call, is_controlnet
 from stepsafe.tasks.replay.components import Parts, expected_steps
@@ -23,13 +23,13 @@ from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.model_state import ModelState
 from stepsafe.tasks.replay.packing import Unstorable
 from stepsafe.tasks.replay.patches import intercepted
+from stepsafe.tasks.replay.pausing import paused
 from stepsafe.tasks.replay.playback import Playback
 from stepsafe.tasks.replay.recording import Recording
 
 logger = logging.getLogger(__name__)
 
 _MOST_CALLS_IN_A_STEP = 32
-_WHY_PAUSED = {"budget": "its budget is spent", "stop": "it was told to stop", "signal": "it got a signal"}
 
 
 @dataclass(frozen=True)
@@ -145,13 +145,12 @@ class Loop:
         record = None if self._live else self._playback.next_record(call, self.step)
         if record is None and not self._live:
             self._go_live(call)
-        reason = self._controls.should_stop(self.new_steps) if starts_step else None
+        # A loop that has no steps must still heed Ctrl-C.
+        reason = self._controls.should_stop(self.new_steps) if starts_step or self._warned else None
         if reason and (self._live or reason == "signal"):
             self._save()
             self.journal.wait()
-            step = max(self.step, self.journal.step)
-            message = f"{self.journal.where} paused at step {step}: {_WHY_PAUSED[reason]}. Run it again to go on."
-            raise Paused(message, completed_steps=step, reason=reason)
+            raise paused(self.journal.where, max(self.step, self.journal.step), reason)
         return record
 
     def _go_live(self, call: Call) -> None:

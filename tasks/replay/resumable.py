@@ -21,7 +21,8 @@ from stepsafe.tasks.replay.digests import describe, find, tensor_hash
 from stepsafe.tasks.replay.fingerprint import fingerprint
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.loop import Controls, Loop
-from stepsafe.tasks.stopping import Limits, graceful_stop
+from stepsafe.tasks.replay.pausing import paused
+from stepsafe.tasks.stopping import Limits, graceful_stop, signalled
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +70,8 @@ def resumable(
             loop.finish()
             if loop.total != loop.step:
                 set_goal(job, loop.step)
+            if signalled():  # it came after the last step, and the caller must not go on as if it had not
+                raise paused(job.url, loop.step, "signal")
         return output
 
     return call

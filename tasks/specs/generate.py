@@ -83,11 +83,12 @@ class GenerateCheckpoints(CheckpointSpec):
 
 class GenerateResources(ResourcesSpec):
     devices: Annotated[Literal["all"] | list[Device] | None, BeforeValidator(_devices)] = Field(
-        None, description="Run one process on each of these: all, a number of GPUs, or a list such as [cuda:0, cuda:2]."
+        default=None,
+        description="Run one process on each of these: all, a number of GPUs, or a list such as [cuda:0, cuda:2].",
     )
-    workers: int = Field(1, gt=0, le=200, description="Split a deployed job over this many flow runs.")
+    workers: int = Field(default=1, gt=0, le=200, description="Split a deployed job over this many flow runs.")
     offload: Annotated[Literal["model", "group", "sequential"] | None, BeforeValidator(_word)] = Field(
-        None, description="Keep weights in main memory until needed. model is fastest; sequential saves most."
+        default=None, description="Keep weights in main memory until needed. model is fastest; sequential saves most."
     )
 
     @model_validator(mode="after")

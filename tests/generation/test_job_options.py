@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.job import Job
 from stepsafe.tasks.specs.job_file import load_job
 from tests.generation import builders, tiny, tiny_media
 from tests.generation.helpers import pixels
@@ -41,12 +42,20 @@ def test_scheduler_with_arguments(sd_jobs):
     check(sd_jobs, pipe, scheduler="dpmsolvermultistepscheduler", scheduler_arguments={"use_karras_sigmas": True})
 
 
-def test_variant_and_a_dtype_for_each_component(sd_jobs):
+def test_variant(sd_jobs):
     folder = sd_jobs.folder / "model"
     tiny.sd()[0].to(torch.float16).save_pretrained(folder, variant="fp16")
-    dtypes = {"default": torch.bfloat16, "vae": torch.float32}
-    pipe = d.DiffusionPipeline.from_pretrained(folder, variant="fp16", dtype=dtypes)
-    check(sd_jobs, pipe, model="model", variant="fp16", dtype={"default": "bf16", "text_encoder": "auto"})
+    pipe = d.DiffusionPipeline.from_pretrained(folder, variant="fp16", dtype=torch.bfloat16)
+    check(sd_jobs, pipe, model="model", variant="fp16", dtype="bf16")
+
+
+def test_a_dtype_for_each_component(tmp_path):
+    tiny_media.wan_22()[0].save_pretrained(tmp_path / "model")
+    arguments = {**tiny_media.WAN_CLIP, "max_sequence_length": 8}
+    jobs = Jobs(tmp_path, model="model", prompts=["a fox"], arguments=arguments)
+    jobs.run(dtype={"default": "bf16", "vae": "auto"})
+    loaded = Job(jobs.path).records.get("fingerprint")
+    assert (loaded["vae"]["dtype"], loaded["text_encoder"]["dtype"]) == (["torch.float32"], ["torch.bfloat16"])
 
 
 def test_vae_tiling(sd_jobs):
@@ -112,21 +121,14 @@ def test_controlnet_from_a_function_in_a_file(sd_jobs):
     check(sd_jobs, tiny.sd_controlnet()[0], {"image": tiny.picture()}, **fields)
 
 
-def test_a_modular_pipeline_by_class(tmp_path):
-    classic, _ = tiny_media.wan_22()
-    classic.register_to_config(boundary_ratio=None)
-    classic.transformer_2 = None
-    classic.save_pretrained(tmp_path / "model")
-    jobs = Jobs(
-        tmp_path, model="model", pipeline="WanModularPipeline", prompts=["a fox"], arguments=tiny_media.WAN_CLIP
-    )
+@pytest.mark.parametrize("name", ["ModularPipeline", "StableDiffusionXLModularPipeline"])
+def test_a_modular_pipeline_by_class(name, sd_jobs):
+    tiny.sdxl()[0].save_pretrained(sd_jobs.folder / "model")
+    pipe = d.ModularPipeline.from_pretrained(str(sd_jobs.folder / "model"))
+    pipe.load_components()
     with pytest.raises(BadInput, match='Did you mean "height"'):
-        jobs.run(arguments={"hieght": 16})
-    jobs.run(name="undisturbed")
-    pause(jobs, 2)
-    jobs.run()
-    assert jobs.files() == jobs.files("undisturbed")
-    assert sorted(jobs.files()) == ["00000.mp4", "index.jsonl"]
+        sd_jobs.run(model="model", pipeline=name, arguments={"hieght": 16})
+    check(sd_jobs, lambda prompt, **more: pipe(prompt=prompt, **more), model="model", pipeline=name)
 
 
 def resumed_file(folder, name, builder, **fields):

@@ -2,7 +2,9 @@
 
 import hashlib
 import logging
+import re
 import shutil
+from unittest import mock
 
 import diffusers as d
 import numpy as np
@@ -14,9 +16,11 @@ from pydantic import ValidationError
 from stepsafe.flows.generation_tasks import plan_generation
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput, JobChanged, JobFailed, Paused, StoreError
+from stepsafe.storage.files import Files
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from stepsafe.tasks.generation import worker
+from stepsafe.tasks.generation.sources import locate
 from tests.generation import tiny
 from tests.generation.helpers import pixels
 from tests.generation.jobs import Jobs
@@ -113,6 +117,25 @@ def test_a_finished_job_starts_no_child_and_mends_its_files(ddpm_jobs):
     assert ddpm_jobs.calls == []
     assert (ddpm_jobs.files(), sheet.read_bytes()) == (files, sheet_bytes)
     assert len(status(ddpm_jobs).attempts) == 1
+
+
+def test_a_resume_makes_no_request_for_each_finished_item(ddpm_jobs):
+    def requests_to_resume(count):
+        ddpm_jobs.run(name=f"job-{count}", count=count, steps=1)
+        with mock.patch.object(Files, "_request", autospec=True, side_effect=Files._request) as request:
+            ddpm_jobs.run(name=f"job-{count}", count=count, steps=1)
+        return request.call_count
+
+    assert requests_to_resume(2) == requests_to_resume(20) > 0
+
+
+def test_a_hub_models_commit_is_pinned_and_stands_for_its_weights(tmp_path):
+    jobs = Jobs(tmp_path, model="google/ddpm-cifar10-32", count=1, steps=2)
+    pause(jobs, 1)
+    job = Job(jobs.path)
+    assert re.fullmatch("[0-9a-f]{40}", commit := job.require().resolved["revision"])
+    assert "weights" not in job.records.get("fingerprint")["unet"]
+    assert locate(jobs.spec(revision="a-branch-that-has-moved"), job.require().resolved).commit == commit
 
 
 def test_an_output_lost_with_its_checkpoint_is_generated_again(ddpm_jobs):

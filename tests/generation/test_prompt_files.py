@@ -40,6 +40,7 @@ SAME = {
     "headings.csv": " PROMPT , Negative Prompt,Seed ,Guidance-Scale\n" + BODY,
     "blank-rows.csv": f"\n{HEADER},,,\n\n{BODY} \n,,,\n",
     "title.csv": f"Prompts,,,\nExported,2 May\n\n{CLEAN}",
+    "pasted.csv": f"```csv\n{CLEAN}```\n",
     "joined.csv": CLEAN.replace("7.5\n", f"7.5\n\ufeff{HEADER}"),
     "spreadsheet-numbers.csv": CLEAN.replace(",7,", ",7.0,"),
     "semicolons.csv": (
@@ -97,6 +98,8 @@ AMBIGUOUS = [
     ("a.csv", "prompt,seed\na fox,1.23457E+11\n", "line 2: the seed"),
     ("a.csv", "prompt;height\na fox;1.024\n", "line 2: .*thousands or a fraction"),
     ("a.csv", 'prompt,height\na fox,"1,024"\n', "line 2: .*thousands or a fraction"),
+    ("a.csv", "prompt,strength\na fox,#DIV/0!\n", "line 2: .*Write a number"),
+    ("a.csv", "prompt,seed\na fox,1\nTotal,1\n", "line 3: .*total"),
     ("a.csv", "prompt,generator\na fox,1\n", "line 2: generator cannot be passed"),
     ("a.csv", "prompt\n", "holds no prompts"),
     ("a.txt", "café\n".encode() + "thé\n".encode("cp1252"), "line 2: the text's encoding is mixed"),

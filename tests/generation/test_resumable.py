@@ -114,6 +114,7 @@ CHANGES = {
     "unet.weights": lambda pipe: pipe.unet.conv_in.weight.data.add_(0.01),
     "vae.weights": lambda pipe: pipe.vae.decoder.conv_in.weight.data.add_(0.01),
     "unet.adapters": add_lora,
+    "unet.switches": lambda pipe: pipe.enable_freeu(0.9, 0.2, 1.2, 1.4),
     "unet.dtype": lambda pipe: pipe.to(torch.bfloat16),
     "scheduler.beta_end": lambda pipe: pipe.scheduler.register_to_config(beta_end=0.03),
 }
@@ -420,3 +421,16 @@ def test_sigterm_saves_the_step_in_progress(tmp_path):
         start(call_until_signalled, "sd", str(tmp_path), signal.SIGTERM).result()
     assert (paused.value.completed_steps, paused.value.exit_status) == (4, 75)
     assert CheckpointStore(tmp_path).steps() == [1, 2, 3, 4]
+
+
+def call_and_interrupt_the_decoder(url):
+    pipe, arguments = tiny.sd()
+    pipe.vae.decoder.register_forward_pre_hook(lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    call(stepsafe.resumable(pipe, url), arguments)
+
+
+@pytest.mark.e2e
+def test_a_signal_after_the_last_step_is_not_swallowed(tmp_path):
+    with pytest.raises(stepsafe.Paused):
+        start(call_and_interrupt_the_decoder, str(tmp_path)).result()
+    assert resume(tiny.sd, tmp_path)[1] == 0

@@ -87,10 +87,10 @@ def clip_tokenizer():
     return t.CLIPTokenizer(vocab={token: n for n, token in enumerate(tokens)}, merges=[], model_max_length=32)
 
 
-def clip_encoder():
-    size = {"hidden_size": WIDTH, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+def clip_encoder(kind=t.CLIPTextModel, width=WIDTH):
+    size = {"hidden_size": width, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     special = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
-    return t.CLIPTextModel(t.CLIPTextConfig(vocab_size=80, max_position_embeddings=32, **size, **special))
+    return kind(t.CLIPTextConfig(vocab_size=80, max_position_embeddings=32, projection_dim=WIDTH, **size, **special))
 
 
 def t5_tokenizer():
@@ -190,8 +190,13 @@ def sdxl_parts():
 
 @builder
 def sdxl():
-    encoders = without("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2")
-    return d.StableDiffusionXLPipeline(**sdxl_parts(), **encoders), embeddings(*BOTH_POOLED)
+    encoders = {
+        "text_encoder": clip_encoder(width=WIDTH // 2),
+        "text_encoder_2": clip_encoder(t.CLIPTextModelWithProjection, WIDTH // 2),
+        "tokenizer": clip_tokenizer(),
+        "tokenizer_2": clip_tokenizer(),
+    }
+    return d.StableDiffusionXLPipeline(**sdxl_parts(), **encoders), {"prompt": "a fox"}
 
 
 @builder

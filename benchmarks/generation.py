@@ -1,0 +1,183 @@
+"""Generation, against plain diffusers: `python -m benchmarks.generation [PART ...]`."""
+
+import argparse
+import gc
+import itertools
+import os
+import statistics
+import tempfile
+import time
+import tracemalloc
+from pathlib import Path
+from unittest import mock
+
+import torch
+from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
+
+import stepsafe
+from benchmarks.checkpoints import judge
+from stepsafe.flows.generation_tasks import run_generation
+from stepsafe.storage.batches import mark_done
+from stepsafe.storage.files import Files
+from stepsafe.storage.job import Job
+from stepsafe.tasks.generation.planning import Plan, items_of
+from stepsafe.tasks.generation.results import index_row
+from stepsafe.tasks.runner import DirectRunner
+from stepsafe.tasks.specs.generate import GenerateJob
+from tests.generation import tiny
+from tests.support import s3
+
+STEPS, BATCH = 25, 4
+
+
+def timed(work):
+    gc.collect()
+    began = time.perf_counter()
+    work()
+    return time.perf_counter() - began
+
+
+def in_turn(works, rounds):
+    """Seconds by name, round by round. The order alternates, so that a drifting machine favours none."""
+    seconds = {name: [] for name in works}
+    for number in range(rounds):
+        for name in list(works)[:: -1 if number % 2 else 1]:
+            seconds[name].append(timed(works[name]))
+    return seconds
+
+
+def ratio(seconds, name, peer):
+    return statistics.median(ours / theirs for ours, theirs in zip(seconds[name], seconds[peer], strict=True))
+
+
+def generate(pipe, steps=STEPS):
+    generators = [torch.Generator().manual_seed(seed) for seed in range(BATCH)]
+    return pipe(batch_size=BATCH, num_inference_steps=steps, generator=generators, output_type="np").images
+
+
+def cifar(root):
+    """Whole calls are timed, so claiming the job and fingerprinting the model count too."""
+    pipe = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
+    pipe.scheduler = DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
+    pipe.set_progress_bar_config(disable=True)
+    expected, fresh = generate(pipe), itertools.count()
+
+    def ours(url):
+        if not (generate(stepsafe.resumable(pipe, url)) == expected).all():
+            raise AssertionError(f"{url} gave other pixels than plain diffusers")
+
+    ours(f"{root}/finished")
+    works = {
+        "plain": lambda: generate(pipe),
+        "saving": lambda: ours(f"{root}/{next(fresh)}"),
+        "replay": lambda: ours(f"{root}/finished"),
+    }
+    seconds = in_turn(works, rounds=11)
+    plain = statistics.median(seconds["plain"])
+    print(f"google/ddpm-cifar10-32, {BATCH} images, {STEPS} steps of {1000 * plain / STEPS:.0f} ms")
+    judge("a checkpoint at every step / plain diffusers", ratio(seconds, "saving", "plain"), 1.03)
+    judge("replay from disk / plain diffusers", ratio(seconds, "replay", "plain"), 0.03)
+    if s3.find_weed() is None:
+        print(f"  replay from S3 was not run: {s3.HOW_TO_INSTALL}")
+        return
+    with s3.s3_server(root) as endpoint, mock.patch.dict(os.environ, s3.environment(endpoint)):
+        url = f"s3://{s3.BUCKET}/finished"
+        ours(url)
+        seconds = in_turn({"plain": works["plain"], "replay": lambda: ours(url)}, rounds=3)
+    judge("replay from S3 on loopback / plain diffusers", ratio(seconds, "replay", "plain"), 0.10)
+
+
+def long_loops(root):
+    """On a model so small that stepsafe's own work is most of a step."""
+    pipe, fresh = tiny.ddpm()[0], itertools.count()
+
+    def run(steps, name):
+        return lambda: generate(stepsafe.resumable(pipe, f"{root}/{steps}-{name()}"), steps)
+
+    print("1,000 steps against 100, per step")
+    for what, name in {"recording": lambda: next(fresh), "replay": lambda: "finished"}.items():
+        works = {steps: run(steps, name) for steps in (100, 1000)}
+        for steps in works if what == "replay" else [100]:
+            works[steps]()
+        seconds = in_turn(works, rounds=3)
+        each = 1000 * statistics.median(seconds[100]) / 100
+        judge(f"{what} (from {each:.1f} ms)", ratio(seconds, 1000, 100) / 10, 1.1)
+
+
+def prompt_job(root, count, name):
+    prompts = Path(root, f"{count}.csv")
+    if not prompts.exists():
+        rows = (f'"a red fox in deep snow, study {n}",{n},{3 + n % 2}\n' for n in range(count))
+        prompts.write_text("prompt,seed,guidance_scale\n" + "".join(rows))
+    return GenerateJob(name=f"{count}-{name}", store=root, model="not/loaded", prompts=str(prompts), batch_size=50)
+
+
+def plan(spec):
+    job, stored = Job(spec.url), Plan()
+    job.identify("generate", spec.definition())
+    stored.amend(job, stored.amendment(job, items_of(spec), spec.batch_size))
+    return job, stored
+
+
+def pretend_finished(spec):
+    """The records and files of a finished job, with one byte for each output."""
+    job, stored = plan(spec)
+    os.mkdir(f"{spec.url}/outputs")
+    for batch in stored.batches.values():
+        rows = [index_row(item, batch, f"{item['index']:05d}.wav", b"x", False) for item in batch.items]
+        for row in rows:
+            Path(spec.url, "outputs", row["file"]).write_bytes(b"x")
+        mark_done(job, batch.stream, STEPS, rows)
+    resume(spec)
+
+
+def resume(spec):
+    with DirectRunner() as runner:
+        run_generation(spec, runner)
+
+
+def peak_bytes(work):
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak
+
+
+def requests_of(work):
+    with mock.patch.object(Files, "_request", autospec=True, side_effect=Files._request) as request:
+        work()
+    return request.call_count
+
+
+def many_prompts(root):
+    small, large, fresh = 10_000, 100_000, itertools.count()
+    for count in (small, large):
+        pretend_finished(prompt_job(root, count, "finished"))
+    kinds = {
+        "planning": lambda count: plan(prompt_job(root, count, next(fresh))),
+        "resuming": lambda count: resume(prompt_job(root, count, "finished")),
+    }
+    print(f"{large:,} prompts against {small:,}, per prompt")
+    for what, work in kinds.items():
+        works = {count: lambda count=count, work=work: work(count) for count in (small, large)}
+        seconds = in_turn(works, rounds=3)
+        judge(f"{what}, time (to {statistics.median(seconds[large]):.1f} s)", ratio(seconds, large, small) / 10, 1.25)
+        peaks = {count: peak_bytes(works[count]) for count in works}
+        judge(f"{what}, memory (to {peaks[large] >> 20} MiB)", peaks[large] / peaks[small] / 10, 1.25)
+    print(f"  requests to resume: {requests_of(works[small])} and {requests_of(works[large])}")
+
+
+PARTS = {"cifar": cifar, "steps": long_loops, "prompts": many_prompts}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)}; by default all")
+    for name in parser.parse_args(arguments).parts or PARTS:
+        with tempfile.TemporaryDirectory() as root:
+            PARTS[name](root)
+
+
+if __name__ == "__main__":
+    main()

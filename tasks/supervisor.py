@@ -110,7 +110,7 @@ class Supervisor:
         except BaseException:
             self._stop()
             raise
-        if failures and error is None:
+        if failures and error is None and not self._interrupted:
             raise StepsafeError.from_json(failures[0])
 
     def _hang_up(self) -> None:

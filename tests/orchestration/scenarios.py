@@ -108,6 +108,34 @@ def frozen_run_wakes_after_its_replacement(stack, folder):
     assert [attempt.ended for attempt in job.status().attempts] == ["superseded", "finished"]
 
 
+def a_second_run_takes_the_job_over(stack, folder):
+    job = SteeredJob(folder, "contested", holds=[7])
+    first = job.deploy(stack, "--run")["flow_run_id"]
+    job.reach(7, saved=5)
+    second = job.deploy(stack, "--run")["flow_run_id"]
+    job.reach(7)
+    job.release(7)
+    ending = stack.ending(first)
+    assert (ending["type"], ending["name"]) == ("CANCELLED", "Superseded")
+    _completes(stack, job, second)
+
+
+def kills_without_progress_are_bounded(stack, folder):
+    """Two real restarts, with 24 between them that only the server knows of."""
+    job = SteeredJob(folder, "doomed", holds=["load"])
+    deployment = job.deploy(stack)["id"]
+    run_id = stack.call("POST", f"/deployments/{deployment}/create_flow_run", {"state": {"type": "PENDING"}})["id"]
+    stack.set_state(run_id, "RUNNING")
+    stack.set_state(run_id, "SCHEDULED", "AwaitingRetry")
+    running = job.reach("load")
+    for _ in range(24):
+        stack.set_state(run_id, "RUNNING")
+    os.killpg(running["flow"], signal.SIGKILL)
+    failure = stack.ending(run_id)
+    assert failure["type"] == "FAILED"
+    assert "restarted 25 times in a row without saving a step" in failure["message"]
+
+
 def cancel_saves(stack, folder):
     """Returns a check to make once the other scenarios have outlasted every recovery window."""
     job = SteeredJob(folder, "cancelled", holds=[7])

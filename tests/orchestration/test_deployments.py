@@ -185,9 +185,10 @@ def retry_in_the_browser(stack, folder):
 
         (report,) = stack.call("POST", "/artifacts/filter", {"artifacts": {"key": {"any_": ["tiles-report"]}}})
         page.goto(f"{stack.address}/v2/artifacts/artifact/{report['id']}")
-        expect(page.get_by_text("Resumed from step 26")).to_be_visible()
-        expect(page.get_by_text("<b>launch</b> *failure*").first).to_be_visible()
-        expect(page.get_by_alt_text("samples")).not_to_have_js_property("naturalWidth", 0)
+        shown = page.get_by_test_id("markdown-display")
+        expect(shown.get_by_text("Resumed from step 26")).to_be_visible()
+        expect(shown.get_by_text("<b>launch</b> *failure*").first).to_be_visible()
+        expect(shown.get_by_alt_text("samples")).not_to_have_js_property("naturalWidth", 0)
         page.screenshot(path=folder / "report.png")
 
         page.goto(f"{stack.address}/v2/deployments/deployment/{deployed['id']}/run")

@@ -34,6 +34,8 @@ def test_faults_with_short_windows(tmp_path, s3_url, postgres, monkeypatch, subt
             (scenarios.flow_killed_then_terminated, stack, tmp_path),
             (scenarios.worker_terminated_then_machine_lost, stack, tmp_path, s3_url),
             (scenarios.frozen_run_wakes_after_its_replacement, stack, tmp_path),
+            (scenarios.a_second_run_takes_the_job_over, stack, tmp_path),
+            (scenarios.kills_without_progress_are_bounded, stack, tmp_path),
             (scenarios.cancel_saves, stack, tmp_path),
             (scenarios.failure_is_bounded_told_and_mended, stack, tmp_path),
             (scenarios.crash_at_start_up_is_bounded, stack, tmp_path),

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import threading
 
+import psutil
 import pytest
 
 from stepsafe.storage.errors import AttemptFailed, JobFailed, Paused
@@ -106,6 +107,12 @@ def test_a_runner_takes_the_early_child_and_an_unused_one_ends():
         assert second.supervisor().call("os:getpid") == pid
         assert first.supervisor({"A": "b"}).call("os:getenv", key="A") == "b"
     assert not alive(pid)
+
+    before = psutil.Process().children()
+    with early_child(["decimal"]):
+        (unused,) = set(psutil.Process().children()) - set(before)
+        wait_until(lambda: unused.num_threads() > 1, what="the child to listen")
+    assert not alive(unused.pid)
 
 
 def test_one_threads_error_makes_the_others_save(tmp_path):

@@ -84,7 +84,7 @@ def test_the_examples_pass(example, steps):
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("on_s3", [False, True], ids=["disk", "s3"])
-@pytest.mark.parametrize(("kind", "kills"), [("train", 70), ("generate", 30)])
+@pytest.mark.parametrize(("kind", "kills"), [("train", 80), ("generate", 20)])
 def test_soak(kind, kills, on_s3, request):
     """200 faults in all."""
     if kind == "train":

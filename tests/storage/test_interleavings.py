@@ -198,5 +198,5 @@ class Store(RuleBasedStateMachine):
         self.observer.job.files.delete_tree("")
 
 
-TestStore = Store.TestCase
+TestStore = pytest.mark.e2e(Store.TestCase)
 TestStore.settings = settings(max_examples=60, stateful_step_count=40)

@@ -1,0 +1,1 @@
+"""Speed, always as a ratio to a peer measured in the same run. `make benchmark` runs it all."""

@@ -154,7 +154,7 @@ def _publish(outputs: Outputs) -> bool:
 def _failures(job: Job, unfinished: Sequence[Batch], batches: Sequence[Batch], cause: str = "") -> str:
     lines = []
     for batch in unfinished[:_MOST_FAILURES_SHOWN]:
-        reason = job.records.get(f"{FAILURES}/{batch.stream}") or cause or "no worker got to it"
+        reason = job.records.hint(f"{FAILURES}/{batch.stream}") or cause or "no worker got to it"
         lines.append(f"  {batch.item_numbers}: {reason}")
     if len(unfinished) > len(lines):
         lines.append(f"  and {len(unfinished) - len(lines)} more batches, which `stepsafe plan` shows as not done")

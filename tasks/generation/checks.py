@@ -43,7 +43,7 @@ def check_job(job: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -
         raise BadInput(f"{parameters.owner} takes no LoRA weights. Remove lora.")
     if scheduler := spec.scheduler or source.index.get("scheduler", [None, None])[1]:
         check_scheduler_arguments(spec, getattr(diffusers, scheduler, None))
-    quantization_config(spec)
+    quantization_config(spec, source)
     return {**source.pins, "steps": parameters.default_steps}
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -94,13 +95,28 @@ def builder_arguments(spec: GenerateJob, device: str, dtypes: Mapping[str, torch
     return {name: value for name, value in offered.items() if name in names}
 
 
-def quantization_config(spec: GenerateJob) -> Any:
+def quantization_config(spec: GenerateJob, source: Source) -> Any:
+    """By component, since diffusers and transformers each have their own config class for a backend."""
     if (wanted := spec.quantization) is None:
         return None
-    try:
-        return diffusers.PipelineQuantizationConfig(wanted.backend, wanted.arguments, wanted.components or None)
-    except ValueError as error:
-        raise BadInput(f"quantization cannot be used as given: {error}") from None
+    libraries = {name: value[0] for name, value in source.index.items() if isinstance(value, list) and value[0]}
+    configs = {}
+    for name in wanted.components or [name for name in libraries if name.startswith(("transformer", "unet"))]:
+        if libraries.get(name) not in ("diffusers", "transformers"):
+            raise BadInput(f'quantization names "{name}", which is not one of the models.{suggestion(name, libraries)}')
+        backends = importlib.import_module(f"{libraries[name]}.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING
+        if wanted.backend not in backends:
+            raise BadInput(f'There is no quantization backend "{wanted.backend}". Use one of {", ".join(backends)}.')
+        known = inspect.signature(backends[wanted.backend]).parameters
+        for unknown in sorted(set(wanted.arguments) - set(known)):
+            raise BadInput(f'{wanted.backend} has no argument "{unknown}" for {name}.{suggestion(unknown, known)}')
+        try:
+            configs[name] = backends[wanted.backend](**wanted.arguments)
+        except (ValueError, TypeError, AttributeError, ImportError) as error:
+            raise BadInput(f"{wanted.backend} cannot quantize {name}: {error}") from None
+    if not configs:
+        raise BadInput("The model has no transformer or unet. Name what to quantize under quantization.components.")
+    return diffusers.PipelineQuantizationConfig(quant_mapping=configs)
 
 
 def check_scheduler_arguments(spec: GenerateJob, kind: type | None) -> None:
@@ -122,13 +138,17 @@ def _explaining(model: str) -> Iterator[None]:
         if isinstance(error, OSError) and is_hub_id(model):
             raise
         raise BadInput(f"Cannot load {model}: {str(error)[:1000]}") from None
+    except RuntimeError as error:
+        if "quantiz" not in str(error):
+            raise
+        raise BadInput(f"Cannot quantize {model}: {str(error)[:1000]}") from None
 
 
 def _from_pretrained(spec: GenerateJob, source: Source, dtypes: Mapping[str, torch.dtype]) -> Any:
     kind = pipeline_class(spec, source)
     options: dict[str, Any] = {"dtype": dict(dtypes), "variant": spec.variant}
     if not is_modular(kind):
-        quantization = quantization_config(spec)
+        quantization = quantization_config(spec, source)
         return kind.from_pretrained(source.model, revision=source.commit, quantization_config=quantization, **options)
     if spec.quantization:
         raise BadInput("Quantize a modular pipeline in a function of your own: pipeline: file.py:function.")

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import traceback
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +11,13 @@ import torch
 
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.batches import mark_done
-from stepsafe.storage.errors import CorruptCheckpoint, Diverged, JobChanged, JobFailed
+from stepsafe.storage.errors import CorruptCheckpoint, Diverged, JobChanged
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks import child
 from stepsafe.tasks.cadence import Cadence
 from stepsafe.tasks.generation.assignment import Assignment
+from stepsafe.tasks.generation.failures import explaining_bad_items, explaining_memory
 from stepsafe.tasks.generation.inputs import Parameters, call_arguments, with_files_opened
 from stepsafe.tasks.generation.loading import automatic_dtype, is_modular, load_pipeline
 from stepsafe.tasks.generation.planning import Batch
@@ -37,9 +36,6 @@ from stepsafe.tasks.stopping import Limits, graceful_stop
 logger = logging.getLogger(__name__)
 
 _DTYPE, _FINGERPRINT = "dtype", "fingerprint"
-# What a pipeline raises for arguments that it cannot use. Anything else may be the machine's fault, and is retried.
-_REPEATABLE = (ValueError, TypeError, LookupError, AssertionError, ArithmeticError, NotImplementedError)
-_CODE_ERRORS = (AttributeError, NameError, ImportError)
 _workers: dict[str, Worker] = {}
 
 
@@ -104,7 +100,8 @@ class Worker:
         dtype = self._first(_DTYPE, automatic_dtype(device, source))
         # A function may draw random weights, which must be the same in every child.
         seed_generators(derive_seed("load", self.spec.seed))
-        pipeline = load_pipeline(self.spec, source, device, dtype)
+        with explaining_memory(self.spec):
+            pipeline = load_pipeline(self.spec, source, device, dtype)
         if self.spec.builder:
             Parameters.of(pipeline).check_names(self.spec.arguments)
         # A modular pipeline may take components from other repositories, which the commit does not cover.
@@ -161,30 +158,10 @@ class Worker:
         # Some pipelines draw from the global generators. What ran here before must not show in the result.
         seed_generators(derive_seed("batch", *(item["seed"] for item in batch.items)))
         try:
-            output = loop.run((), arguments)
-            return files_of(self._pipeline, output, arguments, batch, self.spec.fps)
-        except (*_REPEATABLE, *_CODE_ERRORS) as error:
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{os.path.basename(place.filename)}:{place.lineno}"
-            raise JobFailed(f"{type(error).__name__}: {str(error)[:500]} (at {where})") from error
-        except (MemoryError, RuntimeError) as error:
-            if not _is_out_of_memory(error):
-                raise
-            raise JobFailed(self._memory_advice(loop, batch)) from None
+            with explaining_bad_items(), explaining_memory(self.spec, loop):
+                return files_of(self._pipeline, loop.run((), arguments), arguments, batch, self.spec.fps)
         finally:
             loop.forget_model_state()
-
-    def _memory_advice(self, loop: Loop, batch: Batch) -> str:
-        is_decoding = loop.step > 0 and loop.step == loop.total
-        stronger = {None: "model", "model": "group", "group": "sequential"}.get(self.spec.resources.offload)
-        cures = ["set vae_tiling: true"] if is_decoding and not self.spec.vae_tiling else []
-        cures += [f"set resources.offload: {stronger}"] if stronger else []
-        smaller = f"a batch_size below {len(batch.items)}, " if len(batch.items) > 1 else ""
-        return (
-            f"Out of memory while {'decoding' if is_decoding else 'denoising'}. To go on from step {loop.step}, "
-            f"{', or '.join([*cures, 'use a larger device'])}. "
-            f"To start again, use {smaller}a smaller height and width, or quantization, under a new name."
-        )
 
 
 @dataclass
@@ -221,11 +198,6 @@ class _Reporter:
             self.worker.goal = goal
             set_goal(self.worker.job, goal, self.assignment.batches)
         report(Progress(self.assignment.steps_done + step, goal))
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _quieten_libraries() -> None:

@@ -74,7 +74,7 @@ class Lora(Spec):
 class Quantization(Spec):
     backend: str = Field(description="One of diffusers' backends, such as bitsandbytes_4bit.")
     arguments: Options = Field(description="Passed to the backend's config, such as load_in_4bit: true.")
-    components: Names = Field(default_factory=list, description="Which models to quantize. Default: all.")
+    components: Names = Field(default_factory=list, description="Which models to quantize. Default: the denoisers.")
 
 
 class GenerateCheckpoints(CheckpointSpec):

@@ -7,6 +7,10 @@ import torch
 from tests.generation import tiny, tiny_media
 
 
+def ddpm():
+    return tiny.ddpm()[0]
+
+
 def wan():
     return tiny_media.wan_22()[0]
 
@@ -31,7 +35,9 @@ def minimax():
 
 
 def troubled():
-    """Fails as the environment says: TROUBLE is "memory" or "once"."""
+    """Fails as the environment says: TROUBLE is "loading", "memory" or "once"."""
+    if os.environ.get("TROUBLE") == "loading":
+        torch.empty(1 << 60, dtype=torch.uint8)
     pipe = tiny.sd()[0]
 
     def decoding(*_):

@@ -255,7 +255,8 @@ REFUSED_BEFORE_LOADING = {
     "missing.txt does not exist": {"prompts": "missing.txt"},
     "missing.safetensors does not exist": {"lora": "./missing.safetensors"},
     'dtype names "transformer"': {"dtype": {"transformer": "bf16"}},
-    "quantization cannot be used": {"quantization": {"backend": "none", "arguments": {"bits": 4}}},
+    'no quantization backend "none"': {"quantization": {"backend": "none", "arguments": {"bits": 4}}},
+    'Did you mean "load_in_4bit"': {"quantization": {"backend": "bitsandbytes_4bit", "arguments": {"load_4bit": True}}},
     "PyTorch finds only": {"resources": {"device": "cuda:63"}},
 }
 
@@ -314,11 +315,14 @@ def troubled(tmp_path):
 
 
 def test_out_of_memory_says_what_to_change_and_the_change_keeps_the_steps(troubled, monkeypatch):
+    monkeypatch.setenv("TROUBLE", "loading")
+    with pytest.raises(JobFailed, match=r"Out of memory while loading the model: set resources\.offload: model"):
+        troubled.run(retries=3)
     monkeypatch.setenv("TROUBLE", "memory")
     with pytest.raises(JobFailed, match=r"Out of memory while decoding\. To go on from step 4, set vae_tiling: true"):
         troubled.run(retries=3)
     troubled.run(vae_tiling=True)
-    assert steps_computed(troubled) == [4, 0]
+    assert steps_computed(troubled) == [0, 4, 0]
 
 
 def test_a_device_error_is_retried_in_a_fresh_child(troubled, monkeypatch):

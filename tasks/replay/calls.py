@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 
 from stepsafe.tasks.generators import capture_generators, restore_generators
@@ -80,4 +81,6 @@ class Call:
 def _same(state: Any, other: Any) -> bool:
     if isinstance(state, torch.Tensor):
         return isinstance(other, torch.Tensor) and torch.equal(state, other)
-    return bool(state == other) if isinstance(state, tuple) else digest(state) == digest(other)
+    if isinstance(state, dict):
+        return isinstance(other, dict) and all(_same(part, other.get(name)) for name, part in state.items())
+    return bool(np.array_equal(state, other) if isinstance(state, np.ndarray) else state == other)

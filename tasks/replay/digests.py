@@ -26,7 +26,10 @@ def tensor_hash(tensor: torch.Tensor) -> str:
         return ""
     if tensor.layout != torch.strided:
         tensor = tensor.to_dense()
-    flat = tensor.detach().as_subclass(torch.Tensor).cpu().resolve_conj().resolve_neg().reshape(-1)
+    tensor = tensor.detach()
+    if type(tensor) is not torch.Tensor or tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+    flat = tensor.cpu().reshape(-1)
     if flat.stride(0) != 1:
         flat = flat.clone(memory_format=torch.contiguous_format)
     return xxhash.xxh3_64_hexdigest(flat.view(torch.uint8).numpy().data)

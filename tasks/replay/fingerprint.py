@@ -14,7 +14,7 @@ import torch
 from stepsafe.tasks.replay.components import components_of, uncompiled
 from stepsafe.tasks.replay.digests import describe, tensor_hash, text_hash
 
-_HASHED_WHOLE, _SAMPLED_VALUES = 1 << 16, 256
+_HASHED_WHOLE, _SAMPLED_VALUES = 1 << 13, 64
 # One scheduler rewrites its own lower_order_final. Where that matters, the latents show it.
 _NOT_SETTINGS = {"lower_order_final", "transformers_version", "architectures", "dtype", "torch_dtype"}
 _hashed: weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = weakref.WeakKeyDictionary()
@@ -80,7 +80,9 @@ def _switches(model: torch.nn.Module) -> list[str]:
 
 
 def _adapters(model: torch.nn.Module) -> list[Any]:
-    layers: list[tuple[str, Any]] = [(n, m) for n, m in model.named_modules() if hasattr(m, "adapter_layer_names")]
+    layers: list[tuple[str, Any]] = [
+        (n, m) for n, m in model.named_modules() if hasattr(type(m), "adapter_layer_names")
+    ]
     if not layers:
         return []
     settings = [
@@ -108,8 +110,9 @@ def _sample(tensor: torch.Tensor) -> tuple[int, str]:
     version = 0 if tensor.is_inference() else tensor._version
     if hasattr(tensor, "__tensor_flatten__") or tensor.layout != torch.strided:
         return version, ""
-    flat = tensor.detach().as_subclass(torch.Tensor).flatten()
-    return version, tensor_hash(flat if len(flat) <= _HASHED_WHOLE else flat[:: len(flat) // _SAMPLED_VALUES])
+    if (size := tensor.numel()) > _HASHED_WHOLE:
+        tensor = tensor.detach().flatten()[:: size // _SAMPLED_VALUES]
+    return version, tensor_hash(tensor)
 
 
 def _tensors(model: torch.nn.Module, containing: str = "") -> Iterator[tuple[str, torch.Tensor]]:

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 Slot = tuple[str, str]  # the path of an object in the model, and one of its attributes
 _ABSENT = object()
 _MAX_DEPTH = 6
+_CONTAINERS = (dict, list, tuple, set, deque)
+_SCALARS = {type(None), bool, int, float, str}
 _PLUMBING = (set(vars(torch.nn.Module())) - {"_buffers"}) | {
     *("forward", "_old_forward", "_compiled_call_impl", "_hf_hook", "_diffusers_hook", "_internal_dict"),
     *("fn_ref", "_metadata", "_context"),
@@ -109,9 +111,9 @@ class _Snapshot:
         for path, owner in owners.items():
             attributes = vars(owner)
             self._containers.append(attributes)
-            for name, value in attributes.items():
-                if name not in _PLUMBING and not name.startswith("__") and (path, name) not in ignored:
-                    self._values[path, name] = _frozen(value)
+            for name in attributes.keys() - _PLUMBING:
+                if not name.startswith("__") and (path, name) not in ignored:
+                    self._values[path, name] = _frozen(attributes[name])
                     self._follow((path, name), attributes, name, 0)
         self._seen = list(map(operator.getitem, self._holders, self._keys))
         self._lengths = list(map(len, self._containers))
@@ -121,12 +123,14 @@ class _Snapshot:
         self._holders.append(holder)
         self._keys.append(key)
         value = holder[key]
+        if _is_constant(value):
+            return
         if is_cache_state(type(value)):
             value = vars(value)
         if isinstance(value, torch.Tensor) and not value.is_inference():
             self._tensors.append(value)
             self._tensor_slots.append(slot)
-        elif isinstance(value, dict | list | tuple | set | deque) and depth < _MAX_DEPTH:
+        elif isinstance(value, _CONTAINERS) and depth < _MAX_DEPTH:
             self._containers.append(value)
             for inner in () if isinstance(value, set) else value if isinstance(value, dict) else range(len(value)):
                 self._follow(slot, value, inner, depth + 1)
@@ -187,6 +191,11 @@ def _stateful_hooks(path: str, module: torch.nn.Module) -> Iterator[tuple[str, A
             yield f"{path}<{name}>", hook
 
 
+def _is_constant(value: Any) -> bool:
+    """Nearly all of a model's thousands of attributes are, so this comes first everywhere."""
+    return type(value) in _SCALARS or (type(value) is tuple and _SCALARS.issuperset(map(type, value)))
+
+
 def _is_helper(value: Any) -> bool:
     return (
         hasattr(value, "__dict__")
@@ -197,7 +206,7 @@ def _is_helper(value: Any) -> bool:
 
 def _frozen(value: Any, depth: int = 0) -> Any:
     """A copy of the containers, sharing what they hold."""
-    if depth >= _MAX_DEPTH:
+    if _is_constant(value) or depth >= _MAX_DEPTH:
         return value
     if type(value) in (list, tuple, set):
         return type(value)(_frozen(item, depth + 1) for item in value)

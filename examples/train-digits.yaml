@@ -16,7 +16,7 @@ parameters:
     layers_per_block: 1
     norm_num_groups: 4
   noise_scheduler: {prediction_type: v_prediction, beta_schedule: squaredcos_cap_v2}
-  total_steps: 500
+  total_steps: 400
   batch_size: 64
   learning_rate: 2e-3
   ema_decay: 0.995

@@ -28,7 +28,7 @@ def export(
 ) -> None:
     """Write a checkpoint's weights as a diffusers pipeline, a LoRA, or one safetensors file.
 
-    Example: `stepsafe export runs/digits@500 digits-model`
+    Example: `stepsafe export runs/digits@400 digits-model`
 
     Args:
         job: JOB or JOB@STEP. A generation job gives its newest latents.

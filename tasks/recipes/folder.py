@@ -26,6 +26,7 @@ class DataFolder:
     def __init__(self, url: str) -> None:
         self.url = url.removeprefix("file://")
         self._cache = open_files(cached_assets_path("stepsafe", "data"))
+        self._downloads = Path(self._cache.locate("files"))
         self._index_name = f"{digest(self.url.encode())}.json"
         self._hashes: dict[str, str] = {}
         self._in_place = "://" not in self.url and not self._zipped
@@ -88,7 +89,7 @@ class DataFolder:
         raise AttemptFailed(f"{path} was changed or removed during training. The next attempt reads the folder anew.")
 
     def _cached(self, name: str) -> Path:
-        return Path(self._cache.locate(f"files/{name}"))
+        return self._downloads / name
 
     def _read_index(self) -> dict[str, list[str]]:
         try:

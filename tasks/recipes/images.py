@@ -55,7 +55,8 @@ class ImageFiles:
         try:
             image = Image.open(io.BytesIO(data))
             image.load()
-            return ImageOps.exif_transpose(image)
+            ImageOps.exif_transpose(image, in_place=True)
+            return image
         except Exception as error:  # each of Pillow's decoders fails in its own way
             reason = "not an image that Pillow knows" if isinstance(error, UnidentifiedImageError) else error
             raise BadInput(f"Cannot read {self.folder.locate(name)}: {reason}. Replace or remove it.") from None

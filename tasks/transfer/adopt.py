@@ -13,6 +13,7 @@ from stepsafe.storage import jax_state
 from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.tasks.training.containers import ContainerMember, member_for
 from stepsafe.tasks.training.members import GeneratorMember, Member, Mismatch, ModuleMember
+from stepsafe.tasks.training.optimizers import OptimizerMember
 from stepsafe.tasks.training.wording import dotted, some
 from stepsafe.tasks.transfer.contents import as_tensor, is_ema, lookup, unwrapped_names
 from stepsafe.tasks.transfer.holder import Holder
@@ -156,7 +157,7 @@ class _Adoption:
             if isinstance(member, ContainerMember):
                 member.value.update(saved)
             else:
-                member.load(saved)
+                member.load(_sharded_as(member, saved))
         for member, state in averages:
             member.load(state)
         for name in (*self._from_weights, *(member.name for member in self._averages)):
@@ -171,6 +172,25 @@ def _like(entry: Any, value: Any) -> Any:
         tensor = as_tensor(value)
         return tensor.to(entry.dtype) if tensor.is_floating_point() and entry.is_floating_point() else tensor
     return value
+
+
+def _sharded_as(member: Member, saved: Any) -> Any:
+    """Under FSDP every rank has read whole tensors, and keeps its own part of each."""
+    if not isinstance(member, OptimizerMember):
+        return _shard(saved, member.state())
+    parameters = member.parameters()
+    moments = {index: _shard(each, dict.fromkeys(each, parameters[index])) for index, each in saved["state"].items()}
+    return {**saved, "state": moments}
+
+
+def _shard(saved: Any, like: Any) -> Any:
+    if isinstance(saved, Mapping) and isinstance(like, Mapping):
+        return {key: _shard(value, like.get(key)) for key, value in saved.items()}
+    if hasattr(like, "placements") and getattr(saved, "shape", None) == like.shape:
+        from torch.distributed.tensor import distribute_tensor
+
+        return distribute_tensor(saved, like.device_mesh, like.placements, src_data_rank=None)
+    return saved
 
 
 def average_of(average: Member, models: list[ModuleMember]) -> Any:

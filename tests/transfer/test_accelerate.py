@@ -1,16 +1,17 @@
+import contextlib
 import os
 import re
 import signal
 
 import pytest
 
-from stepsafe import Run
+from stepsafe import Paused, Run
 from stepsafe.storage import CheckpointStore
 from stepsafe.tasks.progress import listening
 from stepsafe.tasks.user_code import load_function
 from tests.recipes.helpers import outcome
 from tests.support.command import ROOT
-from tests.support.processes import start
+from tests.support.processes import free_port, start
 
 EXAMPLE = ROOT / "examples/train-accelerate.py"
 
@@ -33,6 +34,23 @@ def test_prepared_objects_are_exact_after_a_kill_in_mid_epoch(precision, tmp_pat
     assert CheckpointStore(tmp_path / "killed").steps()[-1] in (14, 16)  # an epoch has 10 steps
     start(run_example, tmp_path / "killed").result()
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "unbroken")
+
+
+def as_rank(rank, port, url, **budget):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", OMP_NUM_THREADS="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo", ACCELERATE_USE_CPU="1")
+    with contextlib.suppress(Paused), Run(url, **budget) as run:
+        load_function(f"{EXAMPLE}:train")(run, total_steps=8)
+    return run.tracked.objects()[0].__class__.__name__
+
+
+@pytest.mark.e2e
+def test_two_processes_resume_exactly(tmp_path):
+    for name, budget in [("unbroken", {}), ("paused", {"max_steps": 3}), ("paused", {})]:
+        port = free_port()
+        ranks = [start(as_rank, rank, port, tmp_path / name, **budget) for rank in range(2)]
+        assert [rank.result() for rank in ranks] == ["DistributedDataParallel"] * 2
+    assert outcome(tmp_path / "paused") == outcome(tmp_path / "unbroken")
 
 
 def test_the_change_in_the_docs_is_the_example():

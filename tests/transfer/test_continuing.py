@@ -1,6 +1,7 @@
 """A run that other code began goes on under stepsafe with the losses that it would have had."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 from stepsafe import BadInput, Paused, Run
 from stepsafe.storage import CheckpointStore
 from stepsafe.tasks.transfer.importing import import_checkpoint
+from tests.support.processes import free_port, start
 from tests.transfer.conftest import SAMPLES
 
 DATA = torch.randn(10, 4, generator=torch.Generator().manual_seed(0))
@@ -76,6 +78,32 @@ def test_torch_steps(tmp_path):
 
     import_checkpoint(str(tmp_path / "ckpt_step_3.pth"), tmp_path / "job")
     assert go_on(tmp_path / "job", {"state_dict": "model"}, lambda: named(*build())) == losses
+
+
+def go_on_sharded(rank, port, url):
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+    with Run(url, mapping={"state_dict": "model"}, strategy="fsdp", device="cpu") as run:
+        model = run.parallelize(Net())
+        optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+        run.track(model=model, optimizer=optimizer)
+        for step in run.steps(1002, data=DATA, batch_size=2, shuffle=False):
+            run.log(loss=update(model, step.batches[0], optimizer))
+
+
+@pytest.mark.e2e
+def test_an_import_goes_on_under_fsdp(tmp_path):
+    saved = torch.load(SAMPLES / "torch-steps/ckpt_step_1000.pth")
+    model, optimizer, _ = build()
+    model.load_state_dict({name.split(".", 2)[2]: value for name, value in saved["state_dict"].items()})
+    optimizer.load_state_dict(saved["optimizer"])
+    losses = [update(model, batch_at(step), optimizer) for step in (1000, 1001)]
+
+    import_checkpoint(str(SAMPLES / "torch-steps"), tmp_path)
+    port = free_port()
+    for rank in [start(go_on_sharded, rank, port, tmp_path) for rank in range(2)]:
+        rank.result()
+    assert [row["loss"] for row in CheckpointStore(tmp_path).log()[-2:]] == pytest.approx(losses, rel=1e-5)
 
 
 def test_several_optimizers_and_counters(tmp_path):

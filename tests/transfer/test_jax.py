@@ -1,12 +1,14 @@
 """JAX state in the store, in a Run, and out of Flax's own checkpoints."""
 
 import os
+import re
 import signal
 
 import ml_dtypes
 import numpy as np
 import pytest
 
+import stepsafe
 from stepsafe import BadInput, Holder, Run
 from stepsafe.storage import CheckpointStore
 from stepsafe.tasks.progress import listening
@@ -153,6 +155,31 @@ def continue_flax_runs(folder):
     with pytest.raises(BadInput, match=r"not in the import: state\.dropout_key\n"):  # noqa: SIM117
         with Run(folder / "unmapped", mapping={"": "state"}) as run:
             run.track(state=Holder(fresh))
+
+
+def run_the_docs(url):
+    import flax.linen as nn
+    import jax
+    import optax
+    from flax.training.train_state import TrainState
+
+    model, points = nn.Dense(1), np.ones((100, 2), np.float32)
+    params = model.init(jax.random.key(0), points)
+
+    @jax.jit
+    def train_step(state, batch):
+        loss, gradients = jax.value_and_grad(lambda params: (model.apply(params, batch) ** 2).mean())(state.params)
+        return state.apply_gradients(grads=gradients), loss
+
+    code = re.search(r"```python\n(state = .*?)```", (ROOT / "docs/migrating.md").read_text(), re.DOTALL)[1]
+    given = {"model": model, "params": params, "points": points, "train_step": train_step, "TrainState": TrainState}
+    with pytest.raises(stepsafe.Paused), Run(url, max_steps=3) as run:
+        exec(code, {"stepsafe": stepsafe, "optax": optax, "np": np, "run": run, **given})
+
+
+def test_the_snippet_in_the_docs(tmp_path):
+    start(on_devices, 1, run_the_docs, tmp_path).result()
+    assert CheckpointStore(tmp_path).load().state["state"]["step"] == 3
 
 
 def test_a_flax_run_goes_on_with_the_same_losses(tmp_path):

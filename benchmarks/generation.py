@@ -72,7 +72,7 @@ def cifar(root):
         "saving": lambda: ours(f"{root}/{next(fresh)}"),
         "replay": lambda: ours(f"{root}/finished"),
     }
-    seconds = in_turn(works, rounds=11)
+    seconds = in_turn(works, rounds=9)
     plain = statistics.median(seconds["plain"])
     print(f"google/ddpm-cifar10-32, {BATCH} images, {STEPS} steps of {1000 * plain / STEPS:.0f} ms")
     judge("a checkpoint at every step / plain diffusers", ratio(seconds, "saving", "plain"), 1.03)

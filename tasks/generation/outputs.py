@@ -66,7 +66,7 @@ class Outputs:
         self._changed_sheet = True
 
     def publish_index(self) -> None:
-        index = "".join(json.dumps(row) + "\n" for row in self._in_order()).encode()
+        index = index_lines(self._in_order())
         if index != self._published:
             self._job.files.publish(INDEX, index)
             self._published = index
@@ -106,6 +106,10 @@ class Outputs:
             picture.thumbnail((_LARGEST_TILE, _LARGEST_TILE))
             tiles.append(ImageOps.pad(picture, tiles[0].size, color="white") if tiles else picture)
         return tiles
+
+
+def index_lines(rows: Iterable[Row]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in sorted(rows, key=lambda row: row["index"])).encode()
 
 
 def _rows_by_stream(index: bytes) -> dict[str, list[Row]]:

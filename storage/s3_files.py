@@ -153,7 +153,7 @@ class S3Files(Files):
         return reply
 
 
-class _SendOnce(AIOHTTPSession):
+class _SendOnce(AIOHTTPSession):  # type: ignore[misc]
     """aiohttp sends a PUT again when its connection drops, which would skip the fence before a second create."""
 
     async def _get_session(self, proxy_url: str | None) -> Any:

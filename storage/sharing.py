@@ -21,7 +21,7 @@ def geometry(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
     first_user: dict[int, int] = {}
     found = []
     for index, tensor in enumerate(tensors):
-        offset = tensor.storage_offset()
+        offset = int(tensor.storage_offset())
         # A lazily conjugated or negated view does not hold the values that its memory does.
         alone = tensor.is_conj() or tensor.is_neg() or not tensor.numel()
         owner = index if alone else first_user.setdefault(tensor.data_ptr() - offset * tensor.itemsize, index)
@@ -60,7 +60,7 @@ class Memory:
         for each in self._spans:
             user = tensors[each.farthest_user]
             raw = torch.empty(0, dtype=torch.uint8, device=user.device)
-            spans.append(raw.set_(user.untyped_storage(), each.start, (each.size,)))
+            spans.append(raw.set_(user.untyped_storage(), each.start, (each.size,), (1,)))
         return [*tensors, *spans]
 
     def _by_value(self, name: str, tensor: torch.Tensor) -> StoredTensor:

@@ -16,7 +16,7 @@ from stepsafe.storage.manifest import LARGEST_FILE, Manifest
 from stepsafe.storage.metrics_log import Row, read_log
 from stepsafe.storage.retention import Retention
 from stepsafe.storage.stream import MAIN, Stream
-from stepsafe.storage.writer import OnCommit, Writer
+from stepsafe.storage.writer import Writer
 
 
 class CheckpointStore:
@@ -84,7 +84,6 @@ class CheckpointStore:
         keep_every: int | None = None,
         keep_best: Mapping[str, Any] | None = None,
         max_staging_bytes: int | None = None,
-        on_commit: OnCommit | None = None,
     ) -> Writer:
         """Claim the job, which stops any earlier writer. With no `keep_` argument, every checkpoint is kept."""
         # Imported here so that looking at a store does not wait for torch.
@@ -96,7 +95,7 @@ class CheckpointStore:
         stream = self._current() or self._open(self._create_job())
         self._refuse_newer_format(stream)
         self.job.ensure_is(stream.identity)
-        return Writer(Claim.take(stream), retention, Stager(stream.files, stream.data, max_staging_bytes), on_commit)
+        return Writer(Claim.take(stream), retention, Stager(stream.files, stream.data, max_staging_bytes))
 
     def stream(self) -> Stream:
         return self._stream or self._current() or self._open(self.job.require())

@@ -35,10 +35,9 @@ class Tensors(Protocol):
 
 def only_keys(tree: Any, keys: Sequence[Any]) -> Any:
     """The tree of a dict, cut down to some of its keys."""
-    ((tag, body),) = tree.items() if isinstance(tree, dict) else ((None, None),)
-    if tag not in ("dict", "ordered"):
+    if not (isinstance(tree, dict) and tree.keys() & {"dict", "ordered"}):
         return tree
-    pairs = body[0] if tag == "ordered" else body
+    pairs = tree["dict"] if "dict" in tree else tree["ordered"][0]
     return {"dict": [[key, item] for key, item in (pairs.items() if type(pairs) is dict else pairs) if key in keys]}
 
 
@@ -139,7 +138,8 @@ def _numpy_dtype(name: str) -> np.dtype[Any]:
     if name[0] not in "<>|":
         import ml_dtypes  # whoever saved such an array had it; JAX brings it
 
-        return np.dtype(vars(ml_dtypes)[name])
+        scalar: type[np.generic] = vars(ml_dtypes)[name]
+        return np.dtype(scalar)
     if name[1] not in NUMPY_KINDS or "," in name:
         raise ValueError(f"unknown NumPy dtype {name[:40]!r}")
     return np.dtype(name)

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     from stepsafe.storage.staging import Snapshot, Stager
 
 logger = logging.getLogger(__name__)
-OnCommit = Callable[[Entry, Manifest], None]
 
 
 class Writer:
@@ -40,7 +39,7 @@ class Writer:
     a new claim finds out.
     """
 
-    def __init__(self, claim: Claim, retention: Retention, stager: Stager, on_commit: OnCommit | None = None) -> None:
+    def __init__(self, claim: Claim, retention: Retention, stager: Stager) -> None:
         self.stats = SaveStats()
         self.claim = claim
         self._stream = claim.stream
@@ -48,7 +47,6 @@ class Writer:
         self.history = self._stream.listing().history()
         self._stager = stager
         self._committer = Committer(claim, retention)
-        self._on_commit = on_commit
         self._background = ThreadPoolExecutor(1, "stepsafe-commit")
         self._sequence = 0
         self._in_flight: Future[Entry] | None = None
@@ -116,7 +114,7 @@ class Writer:
         try:
             make_durable = self._stager.stage(described, commit.entry.position.name, final)
             self._in_flight = self._background.submit(self._finish, commit, make_durable, began)
-            self._background.submit(self._after_commit)
+            self._background.submit(self._tidy)
         except BaseException as error:
             interrupted = StoreError(f"A save to {self._stream.label} was interrupted. Open a new writer.")
             self._failure = error if isinstance(error, Exception) else interrupted
@@ -180,12 +178,10 @@ class Writer:
         self.stats.last_background_cpu_seconds = snapshot.cpu_seconds + time.thread_time() - cpu_began
         return commit.entry
 
-    def _after_commit(self) -> None:
-        """What no caller needs to wait for, and the next save's copy can overlap."""
-        if self._failure is None and self._newest is not None:
+    def _tidy(self) -> None:
+        """No caller needs to wait for old files to go, and the next save's copy can overlap it."""
+        if self._failure is None:
             try:
-                if self._on_commit is not None:
-                    self._on_commit(*self._newest)
                 self._committer.tidy()
             except BaseException as error:
                 self._failure = error

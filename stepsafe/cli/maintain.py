@@ -19,6 +19,7 @@ from stepsafe.storage.removal import ensure_removable, remove_job
 from stepsafe.storage.selection import select_checkpoint
 from stepsafe.storage.stream import MAIN
 from stepsafe.storage.verification import verify_job
+from stepsafe.tasks.summaries import verify_summaries
 
 
 def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> int:
@@ -28,9 +29,11 @@ def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> i
 
     Args:
         job: The job's URL, STORE/NAME.
-        repair: Make missing or changed outputs again from their checkpoints.
+        repair: Make missing or changed outputs, index.jsonl and metrics.jsonl again from their checkpoints.
     """
-    report = verify_job(Job(job), repair)
+    target = Job(job)
+    report = verify_job(target, repair)
+    verify_summaries(target, report, repair)
     if as_json:
         output.show_json({"ok": report.ok, **asdict(report)})
         return 0 if report.ok else 1

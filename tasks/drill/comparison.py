@@ -18,10 +18,10 @@ _FOLDERS_OF_RESULTS = ("outputs", "samples", "export")
 def compare(expected: Job, actual: Job) -> list[Difference]:
     found: list[Difference] = []
     for name in sorted({*step_streams(expected), *step_streams(actual)}):
-        stores = [CheckpointStore(job, stream=name) for job in (expected, actual)]
-        found += differences(*map(_result, stores), path="" if expected.require().kind == "train" else name)
-        for rows in itertools.zip_longest(*(store.log() for store in stores)):
-            if changed := list(differences(*rows, path=f"metrics at step {(rows[0] or rows[1])['step']}")):
+        first, second = CheckpointStore(expected, stream=name), CheckpointStore(actual, stream=name)
+        found += differences(_result(first), _result(second), "" if expected.require().kind == "train" else name)
+        for row, other in itertools.zip_longest(first.log(), second.log()):
+            if changed := list(differences(row, other, f"metrics at step {(row or other)['step']}")):
                 found += changed
                 break
     return [*found, *differences(_files(expected), _files(actual))]
@@ -31,11 +31,11 @@ def first_differing_latents(expected: Job, actual: Job) -> tuple[int, list[str]]
     """The first step, counted over the batches, at which two generation jobs that kept their steps part ways."""
     before = 0
     for name in step_streams(expected):
-        stores = [CheckpointStore(job, stream=name) for job in (expected, actual)]
-        for step in sorted(set(stores[0].steps()) & set(stores[1].steps())):
-            if changed := list(differences(*(_result(store, step) for store in stores), path=name)):
+        first, second = CheckpointStore(expected, stream=name), CheckpointStore(actual, stream=name)
+        for step in sorted(set(first.steps()) & set(second.steps())):
+            if changed := list(differences(_result(first, step), _result(second, step), name)):
                 return before + step, [each.name for each in changed]
-        before += max(stores[0].steps(), default=0)
+        before += max(first.steps(), default=0)
     return None
 
 

@@ -121,7 +121,7 @@ def test_a_changed_config_is_refused_unless_nothing_was_saved(url):
         counting(url, 2, config={"width": 2})
 
 
-def test_the_last_three_are_kept_by_number_whatever_the_file_times(url):
+def test_the_newest_are_kept_and_by_default_three(url):
     counting(url, 10_000, every_steps=100, keep_last=2, max_staging_bytes="64MB")
     assert CheckpointStore(url).steps() == [9900, 10_000]
     counting(url.with_name("default"), 6, every_steps=1)

@@ -52,7 +52,7 @@ def local_server(*, embedded: bool, port: int = 0, database: str | None = None) 
     except (OSError, OverflowError) as error:
         raise BadInput(f"Port {port} cannot be used ({error}). Choose another with --port.") from None
     address = f"http://{HOST}:{listener.getsockname()[1]}"
-    own = _ALWAYS | (_EMBEDDED if embedded else {"server.ui.api_url": f"{address}/api"})
+    own: Settings = _ALWAYS | (_EMBEDDED if embedded else {"server.ui.api_url": f"{address}/api"})
     if database is not None:
         own["server.database.connection_url"] = database
     with listener, temporary_settings({"api.url": f"{address}/api", "ui_url": address}):

@@ -11,7 +11,7 @@ demo: .venv/has-base  ## generate, get killed, resume, and compare with plain di
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev s3-server  ## all but the slow tests
-	$(PYTEST) --dist loadfile
+	$(PYTEST) --dist loadfile --no-loadscope-reorder
 
 test-quick: .venv/has-dev s3-server  ## for daily work: nothing that starts the command or a Prefect server
 	$(PYTEST) --dist loadfile -m "not slow and not e2e"

@@ -39,7 +39,7 @@ def _summaries(job: Job) -> dict[str, bytes]:
         rows = (row for stream, done in done_batches(job).items() for row in batch_summary(job, stream, done))
         return {INDEX: index_lines(rows)}
     if kind == "train":
-        from stepsafe.tasks.training.trackers import JsonLines, json_lines
+        from stepsafe.tasks.training.trackers import JsonLines, metric_lines
 
-        return {JsonLines.title: json_lines(CheckpointStore(job).log())}
+        return {JsonLines.title: metric_lines(CheckpointStore(job).log())}
     return {}

@@ -46,7 +46,7 @@ def filled_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
 
 
-def json_lines(text: str) -> Rows:
+def json_lines(text: str, example: str = '{"prompt": "..."}') -> Rows:
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if len(values := dict(pairs)) < len(pairs):
             raise ValueError("a key is given twice")
@@ -58,9 +58,9 @@ def json_lines(text: str) -> Rows:
             row = decoder.decode(line.strip())
         except (ValueError, RecursionError) as error:
             why = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
-            raise LineProblem(number, f'not valid JSON ({why}). Write one {{"prompt": "..."}} on each line') from None
+            raise LineProblem(number, f"not valid JSON ({why}). Write one {example} on each line") from None
         if not isinstance(row, dict | str) or not row:
-            raise LineProblem(number, 'write one {"prompt": "..."} on each line')
+            raise LineProblem(number, f"write one {example} on each line")
         yield number, row if isinstance(row, dict) else {"prompt": row}
 
 

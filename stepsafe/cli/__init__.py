@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.metadata
+import os
 import sys
 from collections.abc import Sequence
 
@@ -40,6 +41,8 @@ def build_app() -> App:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A command may return a status of its own."""
+    # Prefect's client reports usage from a terminal as soon as it is imported. Our commands leave that to an opt-in.
+    os.environ.setdefault("DO_NOT_TRACK", "1")
     try:
         with logging_to_stderr():
             status = build_app()(

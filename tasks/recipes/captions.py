@@ -20,6 +20,7 @@ from stepsafe.tasks.training.wording import some
 log = logging.getLogger(__name__)
 
 _TABLES = ("metadata.jsonl", "metadata.csv")
+_EXAMPLE = '{"file_name": "a.jpg", "text": "..."}'
 _FILE_COLUMNS = ("filename", "file", "image", "path", "imagepath")
 _TEXT_COLUMNS = ("text", "caption", "prompt")
 _HEADER_WITHIN_LINES = 20
@@ -74,7 +75,7 @@ def _from_tables(folder: DataFolder, tables: list[str], images: list[str]) -> di
         strays = []
         try:
             text = decode(folder.read(table))
-            for line, row in _csv_rows(text) if table.lower().endswith(".csv") else json_lines(text):
+            for line, row in _csv_rows(text) if table.lower().endswith(".csv") else json_lines(text, _EXAMPLE):
                 file, caption = _cell(line, row, _FILE_COLUMNS), _tidy(_cell(line, row, _TEXT_COLUMNS))
                 path = posixpath.join(posixpath.dirname(table), file)
                 if (image := path if path in exact else loosely.get(_key(path))) is None:

@@ -9,7 +9,16 @@ from pydantic_core import PydanticCustomError
 
 from stepsafe.storage.backends import default_store
 from stepsafe.storage.errors import suggestion
-from stepsafe.tasks.specs.values import Device, Duration, Location, Name, TimeOfDay, absolute_location, resolve_location
+from stepsafe.tasks.specs.values import (
+    Device,
+    Duration,
+    Location,
+    Name,
+    Share,
+    TimeOfDay,
+    absolute_location,
+    resolve_location,
+)
 
 __all__ = [
     "BudgetSpec",
@@ -75,8 +84,8 @@ class CheckpointSpec(Spec):
     every_seconds: Duration | None = Field(
         default=None, description="Save when this long has passed, such as 60 or 10 min."
     )
-    overhead: float | None = Field(
-        default=None, gt=0, lt=1, description="Save as often as this share of the loop's time allows, such as 0.01."
+    overhead: Share | None = Field(
+        default=None, description="Save as often as this share of the loop's time allows, such as 2%."
     )
 
 

@@ -1,4 +1,4 @@
-"""Values as people type them in a job file: names, durations, times of day, devices, paths and URLs."""
+"""Values as people type them in a job file: names, durations, shares, times of day, devices, paths and URLs."""
 
 from __future__ import annotations
 
@@ -50,6 +50,14 @@ def parse_duration(value: Any) -> Any:
     if not parts or _QUANTITY.sub("", text[:100]) or any(unit not in _SECONDS_IN for _, unit in parts):
         raise ValueError(f'"{value[:40]}" is not a duration. Write it like 45s, 90 min, 6h or 1h30m')
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+
+
+def _share(value: Any) -> Any:
+    if isinstance(value, str) and (percent := re.fullmatch(r"\s*(\d+[.,]?\d*|\.\d+)\s*%\s*", value)):
+        return float(percent[1].replace(",", ".")) / 100
+    if type(value) in (int, float) and value >= 1:
+        raise ValueError(f"{value} is not a share. Write it like 2% or 0.02")
+    return value
 
 
 def _time_of_day(value: Any) -> str:
@@ -122,12 +130,9 @@ def resolve_location(text: str, info: ValidationInfo) -> str:
 
 
 Name = Annotated[str, BeforeValidator(_name)]
-Duration = Annotated[
-    float,
-    Field(gt=0),
-    BeforeValidator(parse_duration),
-    WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}]}),
-]
+_TEXT_OR_NUMBER = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}]})
+Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _TEXT_OR_NUMBER]
+Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _TEXT_OR_NUMBER]
 TimeOfDay = Annotated[str, BeforeValidator(_time_of_day)]
 Device = Annotated[str, BeforeValidator(_device)]
 Location = Annotated[str, AfterValidator(_location)]

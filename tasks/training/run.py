@@ -62,7 +62,7 @@ class Run:
         config: Any = None,
         every_steps: int | None = None,
         every_seconds: float | str | None = None,
-        overhead: float | None = None,
+        overhead: float | str | None = None,
         keep_last: int | None = 3,
         keep_every: int | None = None,
         keep_best: Mapping[str, Any] | None = None,

@@ -45,12 +45,12 @@ class JsonLines(Copy):
     _text = b""
 
     def write(self, rows: list[Row]) -> None:
-        text = self._text + json_lines(rows)
+        text = self._text + metric_lines(rows)
         self.job.files.publish(self.title, text)
         self._text = text
 
 
-def json_lines(rows: list[Row]) -> bytes:
+def metric_lines(rows: list[Row]) -> bytes:
     return "".join(json.dumps(_strict(row), ensure_ascii=False) + "\n" for row in rows).encode()
 
 

@@ -87,7 +87,7 @@ class Worker:
             rows = store.manifest(final).metadata["outputs"]
             if not self.spec.keep_steps:
                 journal.writer.forget_earlier()
-            self.saving_seconds += journal.writer.stats.blocked_seconds
+            self.saving_seconds += journal.saving_seconds
         mark_done(self.job, batch.stream, final.step, rows)
         self.attempt.update(saving_seconds=self.saving_seconds)
         return {"rows": rows, "steps": final.step, "new_steps": self.steps_computed - before}
@@ -185,7 +185,7 @@ class _Reporter:
 
     def _on_step(self, loop: Loop) -> None:
         self.worker.steps_computed += 1
-        self.worker.attempt.update(steps_computed=self.worker.steps_computed)
+        self.worker.attempt.update(self.worker.steps_computed, self.worker.saving_seconds + loop.journal.saving_seconds)
         self._report(loop, loop.step)
 
     def _on_resume(self, loop: Loop) -> None:

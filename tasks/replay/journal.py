@@ -67,6 +67,11 @@ class Journal:
         return self._entries[-1] if self._entries and self._entries[-1].final else None
 
     @property
+    def saving_seconds(self) -> float:
+        """How long its saves have blocked the loop."""
+        return sum(writer.stats.blocked_seconds for writer in (self.writer, self._state_writer) if writer)
+
+    @property
     def is_empty(self) -> bool:
         return self._length == 0
 

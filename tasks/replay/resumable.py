@@ -85,7 +85,7 @@ def _controls(job: Job, attempt: Attempt, limits: Limits, every_steps: int) -> C
         if loop.total is not None and loop.total != goal:
             goal = loop.total
             set_goal(job, goal)
-        attempt.update(steps_computed=loop.new_steps)
+        attempt.update(steps_computed=loop.new_steps, saving_seconds=loop.journal.saving_seconds)
         report(Progress(loop.step, loop.total))
 
     def on_resume(loop: Loop) -> None:

@@ -74,7 +74,6 @@ class Session:
     def finish(self, step: int) -> None:
         self._save(step, final=True)
         self.writer.wait()
-        self._count(step)
         self._ranks.first(lambda: self._books.finished() if self._books else None)
 
     def _reason(self, step: int) -> int:
@@ -133,6 +132,7 @@ class Session:
         stats.blocked_seconds += (blocked := time.perf_counter() - began) - stats.last_blocked_seconds
         stats.last_blocked_seconds = blocked
         self._cadence.saved(stats)
+        self._count(step)
 
     def _committed(self, done: Future[Any], rows: list[Row]) -> None:
         if self._books and done.exception() is None:

@@ -16,7 +16,7 @@ from collections import Counter, defaultdict
 from stepsafe.storage import CheckpointStore
 from stepsafe.tasks.training.launcher import through_torchrun
 
-ROUNDS = 7
+ROUNDS = 4
 
 
 def one_rank(folder):

@@ -61,6 +61,7 @@ def test_two_devices_share_a_budget_and_the_batches(ddpm_jobs):
     assert "killed" in [attempt.ended for attempt in attempts(ddpm_jobs)]
 
 
+@pytest.mark.slow
 def test_200_items_on_two_workers_with_one_worker_and_the_parent_killed(ddpm_jobs, tmp_path, monkeypatch):
     for name, value in SHORT_WINDOWS.items():
         monkeypatch.setenv(name, value)

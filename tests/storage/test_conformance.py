@@ -33,7 +33,7 @@ def test_files_are_written_listed_and_deleted(any_url):
 
 
 def test_exactly_one_racing_create_wins(any_url):
-    for race in range(15):
+    for race in range(3 if any_url.startswith("s3") else 50):  # SeaweedFS makes each loser wait a second
         start = threading.Barrier(4)
 
         def compete(rival, race=race, start=start):

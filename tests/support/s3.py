@@ -61,6 +61,8 @@ def _takes_writes(s3):
         with contextlib.suppress(s3.exceptions.BucketAlreadyExists, s3.exceptions.BucketAlreadyOwnedByYou):
             s3.create_bucket(Bucket=BUCKET)
         s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(100_000))
+        # A new server holds its next write for about 15 s, which no test's timeout should meet.
+        s3.put_object(Bucket=BUCKET, Key="ready-too/file", Body=b"ready")
     except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
         return False
     return True

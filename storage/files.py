@@ -153,6 +153,8 @@ class Files(ABC):
         """What the user must do about an error that no retry can cure; None if a retry may."""
         if isinstance(error, PermissionError):
             return _NO_PERMISSION
+        if isinstance(error, UnicodeEncodeError):
+            return "Set LANG=C.UTF-8, or choose a name in plain letters"
         if isinstance(error, NotImplementedError):
             return "This kind of store does not support it: choose another"
         return _FIXES.get(error.errno) if isinstance(error, OSError) else None

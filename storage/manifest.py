@@ -146,6 +146,8 @@ def _check(contents: Contents) -> None:
     for tensor in contents.tensors:
         if tensor.dtype not in DTYPES or math.prod(size or 1 for size in tensor.shape) >= 1 << 58:
             raise ValueError(f"{tensor.name} has an impossible dtype or shape")
+        if tensor.stride is not None and len(tensor.stride) != len(tensor.shape):
+            raise ValueError(f"{tensor.name} has strides that do not fit its shape")
     for tensor in contents.tensors:
         if tensor.base is None:
             _check_pieces(tensor, contents.files)

@@ -1,9 +1,10 @@
-"""The `stepsafe` command. Each command imports its module, and torch or Prefect, only when it runs."""
+"""The `stepsafe` command. A command imports torch or Prefect only when it runs, so that looking is quick."""
 
 from __future__ import annotations
 
 import importlib.metadata
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -35,7 +36,7 @@ def build_app() -> App:
         group = Group.create_ordered(title)
         for position, command in enumerate(commands):
             name = command.partition(":")[2].rstrip("_")
-            app.command(f"stepsafe.cli.{command}", name=name, group=group, sort_key=position)
+            app.command(pkgutil.resolve_name(f"stepsafe.cli.{command}"), name=name, group=group, sort_key=position)
     return app
 
 

@@ -30,6 +30,10 @@ def test_every_command_has_help_with_an_example(command):
     assert f"stepsafe {command}" in " ".join(result.stdout.partition("Example")[2].split())
 
 
+def test_the_top_level_help_says_what_each_command_does():
+    assert "List the jobs in a store." in invoke("--help").stdout
+
+
 @pytest.mark.parametrize("command", ["status", "show", "verify", "gc", "pin", "rm"])
 def test_a_missing_job_is_bad_input(command, url):
     result = invoke(command, url)

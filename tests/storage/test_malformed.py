@@ -69,6 +69,7 @@ MALFORMED = {
     "overflowing shape": ((*TENSORS, 0, "shape"), [1 << 61, 1 << 61, 0]),
     "negative shape": ((*TENSORS, 0, "shape"), [-12]),
     "huge strides": ((*TENSORS, 2, "stride"), [1, 1 << 40]),
+    "too few strides": ((*TENSORS, 1, "shape"), [0, 0]),
     "window past its base": ((*TENSORS, 1, "offset"), 44),
     "window on itself": ((*TENSORS, 1, "base"), 1),
     "huge piece": ((*TENSORS, 0, "pieces", 0, 1), 1 << 50),

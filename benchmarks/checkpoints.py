@@ -146,7 +146,7 @@ def training(root, seconds=100):
     """The steps that no save touched are the run without checkpoints, under the same conditions."""
     model, ema, images = unet(), weights(), torch.randn(2, 3, 32, 32)
     optimizer, stamps = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), []
-    with stepsafe.Run(root, keep_every=1) as run:
+    with stepsafe.Run(root, keep_last=None) as run:
         run.track(model=model, optimizer=optimizer, ema=ema)
         for _ in run.steps(10**6):
             stamps.append(time.perf_counter())

@@ -61,7 +61,7 @@ def judge(what, ratio, target):
 
 def disk(root):
     state, peers = training_state(), [c.TorchSave, c.Safetensors, c.Dcp, c.Orbax]
-    figures = race(enter([c.Stepsafe, *peers, c.Memcpy, c.RawWrite], root, state), state, rounds=3)
+    figures = race(enter([c.Stepsafe, *peers, c.Memcpy, c.RawWrite], root, state), state, rounds=7)
     show("On disk", state, figures)
     ours = figures[c.Stepsafe.name]
     judge("blocked / DCP", ours["blocked"] / figures[c.Dcp.name]["blocked"], 0.6)
@@ -76,7 +76,7 @@ def on_s3(root):
     with s3.s3_server(root) as endpoint:
         os.environ.update(s3.environment(endpoint))
         kinds = [c.Stepsafe, c.S3TorchConnector, c.DcpFsspec]
-        figures = race(enter(kinds, f"s3://{s3.BUCKET}", state), state, rounds=5)
+        figures = race(enter(kinds, f"s3://{s3.BUCKET}", state), state, rounds=7)
     show("On S3 (SeaweedFS on loopback)", state, figures)
     for key, target in [("durable", 1.1), ("load", 0.75)]:
         judge(

@@ -72,7 +72,7 @@ def cifar(root):
         "saving": lambda: ours(f"{root}/{next(fresh)}"),
         "replay": lambda: ours(f"{root}/finished"),
     }
-    seconds = in_turn(works, rounds=5)
+    seconds = in_turn(works, rounds=9)
     plain = statistics.median(seconds["plain"])
     print(f"google/ddpm-cifar10-32, {BATCH} images, {STEPS} steps of {1000 * plain / STEPS:.0f} ms")
     judge("a checkpoint at every step / plain diffusers", ratio(seconds, "saving", "plain"), 1.03)
@@ -83,7 +83,7 @@ def cifar(root):
     with s3.s3_server(root) as endpoint, mock.patch.dict(os.environ, s3.environment(endpoint)):
         url = f"s3://{s3.BUCKET}/finished"
         ours(url)
-        seconds = in_turn({"plain": works["plain"], "replay": lambda: ours(url)}, rounds=1)
+        seconds = in_turn({"plain": works["plain"], "replay": lambda: ours(url)}, rounds=3)
     judge("replay from S3 on loopback / plain diffusers", ratio(seconds, "replay", "plain"), 0.10)
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import random
 import statistics
 import time
 from collections import defaultdict
@@ -24,7 +25,8 @@ def race(contenders, state, rounds, changing=None, load=True):
     into = {name: torch.zeros_like(tensor) for name, tensor in state.items()} if load else {}
     times = {contender.name: defaultdict(list) for contender in contenders}
     for step in range(rounds + 1):
-        for contender in contenders:
+        # Each leaves the disk and the caches in its own state, so none may always follow the same one.
+        for contender in random.Random(step).sample(contenders, len(contenders)):
             torch._foreach_add_(changing or list(state.values()), 1)
             gc.collect()
             began = time.perf_counter()

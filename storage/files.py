@@ -54,7 +54,7 @@ class Files(ABC):
 
     def read_into(self, path: str, buffer: memoryview, limit: int) -> Bytes:
         """Like `read`, but free to use the given page-aligned buffer in place of fresh memory."""
-        return self.read(path, limit)
+        return self._request("read", path, lambda: self._read_into(path, buffer, limit))
 
     def list(self, folder: str = "") -> dict[str, int]:
         """The names and sizes of the files directly in a folder. A missing folder is empty."""
@@ -174,6 +174,9 @@ class Files(ABC):
             else:
                 found[name] = size
         return found
+
+    def _read_into(self, path: str, buffer: memoryview, limit: int) -> Bytes:
+        return self._read(path, limit)
 
     def _write(self, path: str, data: Bytes) -> None:
         self._publish(path, data)

@@ -23,9 +23,6 @@ class LocalFiles(Files):
         self.url = os.path.abspath(os.path.expanduser(root))
         self._direct = bool(_O_DIRECT)
 
-    def read_into(self, path: str, buffer: memoryview, limit: int) -> Bytes:
-        return self._request("read", path, lambda: self._read_into(path, buffer, limit))
-
     def delete_tree(self, folder: str) -> None:
         def remove() -> None:
             with contextlib.suppress(FileNotFoundError):

@@ -6,11 +6,12 @@ cache listings, resend exclusive creates, publish partial uploads, and report a 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import s3fs
 from aiobotocore.httpsession import AIOHTTPSession
@@ -19,6 +20,8 @@ from fsspec.asyn import sync
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.files import Bytes, Files, join, request_timeout
+
+T = TypeVar("T")
 
 _RETRY_CODES = {"RequestTimeout", "ConditionalRequestConflict", "BadDigest", "XAmzContentSHA256Mismatch"}
 _RETRY_STATUSES = {408, 409, 429}
@@ -49,6 +52,22 @@ class S3Files(Files):
         return self._request("delete", "", abort)
 
     def _read(self, path: str, limit: int | None) -> bytes:
+        async def take(body: Any) -> bytes:
+            return bytes(await body.read())
+
+        return self._get(path, limit, take) or b""
+
+    def _read_into(self, path: str, buffer: memoryview, limit: int) -> Bytes:
+        async def take(body: Any) -> int:
+            done = 0
+            while done < limit and (count := await body.readinto(buffer[done:limit])):
+                done += count
+            return done
+
+        return buffer[: self._get(path, limit, take) or 0]
+
+    def _get(self, path: str, limit: int | None, take: Callable[[Any], Awaitable[T]]) -> T | None:
+        """What `take` makes of the reply's body. None for an empty file, which has no range to ask for."""
         span = {} if limit is None else {"Range": f"bytes=0-{limit - 1}"}
         try:
             reply = self._call("get_object", Key=join(self._prefix, path), **span)
@@ -56,10 +75,16 @@ class S3Files(Files):
             if _code(error) == "NoSuchKey":
                 raise FileNotFoundError(path) from error
             if _code(error) == "InvalidRange":
-                return b""
+                return None
             raise
-        data: bytes = reply["Body"]
-        return data
+
+        async def receive() -> T:
+            with contextlib.closing(reply["Body"]) as body:
+                return await take(body)
+
+        timeout = request_timeout(reply.get("ContentLength", _LARGEST_UNSIZED_READ))
+        taken: T = sync(self._session().loop, receive, timeout=timeout)
+        return taken
 
     def _list(self, folder: str) -> dict[str, int | None]:
         prefix = self._folder_key(folder)
@@ -126,9 +151,12 @@ class S3Files(Files):
                 return
             arguments.update({marker: page[f"Next{marker}"] for marker in markers})
 
-    def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
+    def _session(self) -> Any:
         settings = tuple(sorted((name, value) for name, value in os.environ.items() if name.startswith("AWS_")))
-        filesystem = _filesystem(self._options, os.getpid(), settings)
+        return _filesystem(self._options, os.getpid(), settings)
+
+    def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
+        filesystem = self._session()
         extra = filesystem.s3_additional_kwargs if method == "put_object" else {}
 
         async def send() -> dict[str, Any]:
@@ -139,17 +167,8 @@ class S3Files(Files):
             )
             return reply
 
-        async def receive(body: Any) -> bytes:
-            try:
-                return bytes(await body.read())
-            finally:
-                body.close()
-
         # The whole request is timed: botocore's read timeout does not cover a PUT to a silent server.
         reply: dict[str, Any] = sync(filesystem.loop, send, timeout=request_timeout(len(arguments.get("Body", b""))))
-        if "Body" in reply:
-            timeout = request_timeout(reply.get("ContentLength", _LARGEST_UNSIZED_READ))
-            reply["Body"] = sync(filesystem.loop, receive, reply["Body"], timeout=timeout)
         return reply
 
 
@@ -166,7 +185,11 @@ class _SendOnce(AIOHTTPSession):  # type: ignore[misc]
 def _filesystem(options: str, process: int, settings: tuple[tuple[str, str], ...]) -> Any:
     """One connection pool for each set of credentials, in each process: an instance does not survive a fork."""
     given = json.loads(options)
-    config = {**given.pop("config_kwargs", {}), "retries": {"total_max_attempts": 1}, "http_session_cls": _SendOnce}
+    # What is read is checked against our own hashes, which are ten times as fast as botocore's CRC.
+    config = {"response_checksum_validation": "when_required", **given.pop("config_kwargs", {})}
+    config |= {"retries": {"total_max_attempts": 1}, "http_session_cls": _SendOnce}
+    # Over HTTPS botocore sends a CRC of each body in place of signing it. This does the same over HTTP.
+    config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
     return s3fs.S3FileSystem(**{**given, "config_kwargs": config, "skip_instance_cache": True})
 
 

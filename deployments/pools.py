@@ -11,7 +11,8 @@ from prefect.client.schemas.objects import WorkPool
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import suggestion
 
 DEFAULT_POOL = "stepsafe"
 

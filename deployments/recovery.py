@@ -13,7 +13,7 @@ from prefect.client.schemas.objects import StateType
 from prefect.events.actions import ChangeFlowRunState, SendNotification
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
-from stepsafe.flows.report import MOST_FRUITLESS_RESTARTS
+from stepsafe.flows.flow_run import MOST_FRUITLESS_RESTARTS
 from stepsafe.storage.errors import BadInput
 
 TAG = "stepsafe"

@@ -13,11 +13,11 @@ from typing import Any
 
 from stepsafe.flows.kinds import kind_of
 from stepsafe.storage.errors import AttemptFailed, Paused, Superseded
-from stepsafe.tasks.child import stopped_by_signal
 from stepsafe.tasks.drill.faults import FREEZE, Fault
 from stepsafe.tasks.drill.trace import Trace
 from stepsafe.tasks.runner import DirectRunner
 from stepsafe.tasks.specs.base import JobSpec
+from stepsafe.tasks.stopping import stopped_by_signal
 from stepsafe.tasks.supervisor import Supervisor
 
 _POLL_SECONDS = 0.05

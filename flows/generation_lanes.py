@@ -21,10 +21,9 @@ from stepsafe.tasks.budget import limits_for
 from stepsafe.tasks.generation.assignment import Assignment
 from stepsafe.tasks.generation.outputs import Outputs
 from stepsafe.tasks.generation.planning import FAILURES, Batch
-from stepsafe.tasks.replay.pausing import paused
 from stepsafe.tasks.runner import Runner
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.stopping import Limits
+from stepsafe.tasks.stopping import Limits, paused
 from stepsafe.tasks.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)

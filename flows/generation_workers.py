@@ -9,30 +9,28 @@ from contextlib import suppress
 from typing import Any, cast
 from uuid import UUID
 
-import httpx
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.deployments import run_deployment
-from prefect.exceptions import ObjectNotFound, PrefectException
+from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry
 
+from stepsafe.flows.flow_run import API_ERRORS
 from stepsafe.flows.generation_lanes import Share
 from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps, job_status
-from stepsafe.tasks.child import stopped_by_signal
 from stepsafe.tasks.generation.outputs import Outputs
 from stepsafe.tasks.generation.planning import Batch
 from stepsafe.tasks.progress import Progress, report
-from stepsafe.tasks.replay.pausing import paused
 from stepsafe.tasks.runner import Runner
+from stepsafe.tasks.stopping import paused, stopped_by_signal
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 3
-_API_ERRORS = (httpx.HTTPError, PrefectException)
 
 
 def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Sequence[Batch], outputs: Outputs) -> str:
@@ -46,7 +44,7 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
                 _retry_if_ended(run)
     except ObjectNotFound:
         raise JobFailed(f"The deployment {deployment} is gone. Run `stepsafe deploy` on the job file again.") from None
-    except _API_ERRORS as error:
+    except API_ERRORS as error:
         raise AttemptFailed(f"The Prefect server did not start the workers' runs: {error}") from error
     runs = [run.id for _, run in found]
     logger.info("Batches to do: %d. Flow runs that share them: %d.", len(pending), len(runs))
@@ -93,7 +91,7 @@ def _has_ended(state: State[Any] | None) -> bool:
 
 def _endings(runs: list[UUID]) -> list[State[Any]] | None:
     """None while any goes on, and while the server is away. A deleted run has no ending, and is not waited for."""
-    with suppress(*_API_ERRORS), get_client(sync_client=True) as client:
+    with suppress(*API_ERRORS), get_client(sync_client=True) as client:
         found = client.read_flow_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=runs)))
         if all(_has_ended(run.state) for run in found):
             return [run.state for run in found if run.state]

@@ -17,7 +17,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.objects import FlowRun
 
-from stepsafe.flows.story import story
+from stepsafe.flows.report import report_markdown
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from stepsafe.tasks.progress import Progress, listening
@@ -66,7 +66,9 @@ class LiveView:
             self._report_due = time.monotonic() + _REPORT_SECONDS
             if (job := Job(self._url)).identity() is not None:
                 status = job_status(job, with_outputs=False)
-                self._publish(client, "report", "markdown", story(job, status, self.pictures), "What happened")
+                self._publish(
+                    client, "report", "markdown", report_markdown(job, status, self.pictures), "What happened"
+                )
                 progress = Progress(status.step, status.total_steps) if last else progress
         if progress is not None and progress.total and progress != self._shown:
             percent = min(100.0, 100 * progress.step / progress.total)

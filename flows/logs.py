@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from prefect import get_run_logger
 from prefect.exceptions import MissingContextError
@@ -12,8 +11,8 @@ from prefect.exceptions import MissingContextError
 _SHORTEST_SECRET = 4
 
 
-class _RunLog(logging.Handler):
-    def __init__(self, secrets: Sequence[str]) -> None:
+class RunLog(logging.Handler):
+    def __init__(self, secrets: Sequence[str] = ()) -> None:
         super().__init__()
         self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
         self._flow_logger = get_run_logger()
@@ -27,18 +26,3 @@ class _RunLog(logging.Handler):
         except MissingContextError:  # a background thread
             run_logger = self._flow_logger
         run_logger.log(record.levelno, "%s", text)
-
-
-@contextmanager
-def logging_to_prefect(secrets: Sequence[str] = ()) -> Iterator[None]:
-    ours = logging.getLogger("stepsafe")
-    handler, level, propagate = _RunLog(secrets), ours.level, ours.propagate
-    ours.addHandler(handler)
-    ours.setLevel(level or logging.INFO)
-    ours.propagate = False  # a run's logger prints too
-    try:
-        yield
-    finally:
-        ours.removeHandler(handler)
-        ours.setLevel(level)
-        ours.propagate = propagate

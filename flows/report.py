@@ -1,184 +1,120 @@
-"""Runs a job inside a Prefect flow, and reports it there: its logs, its artifacts and the state in which it ends.
-
-| The job                          | The flow run                            | Restarted |
-|----------------------------------|-----------------------------------------|-----------|
-| finished                         | Completed                               | no        |
-| spent its budget, or was stopped | Completed, named BudgetSpent or Stopped | no        |
-| failed                           | Failed                                  | no        |
-| got a signal, or lost its store  | Crashed                                 | yes       |
-| was taken over by another run    | Cancelled, named Superseded             | no        |
-"""
+"""A job's report for the Prefect UI, as Markdown with its pictures inside, since the server may not reach the store."""
 
 from __future__ import annotations
 
-import asyncio
-import logging
-import os
-import tempfile
-from collections.abc import Callable
+import base64
+import datetime
+import io
+import math
+import re
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, TypeVar
 
-import httpx
-from prefect import get_client, get_run_logger
-from prefect.client.schemas.objects import FlowRun, State
-from prefect.context import FlowRunContext
-from prefect.events import emit_event
-from prefect.exceptions import Abort, PrefectException
-from prefect.runtime import flow_run as current_run
-from prefect.states import Cancelled, Completed, Crashed, Failed
+from PIL import Image, ImageDraw
 
-from stepsafe.flows.live import live_view
-from stepsafe.flows.logs import logging_to_prefect
-from stepsafe.flows.supplies import Supplies
-from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
+from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.job import Job
-from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.prefect_runner import PrefectRunner
-from stepsafe.tasks.runner import Outcome, Runner
-from stepsafe.tasks.specs.base import JobSpec
+from stepsafe.storage.status import JobStatus
+from stepsafe.storage.store import CheckpointStore
 
-logger = logging.getLogger(__name__)
-
-J = TypeVar("J", bound=JobSpec)
-FlowResult = Outcome | State[Any]
-
-# Nothing tells a preemption from a container that runs out of memory, so even kills need some bound.
-MOST_FRUITLESS_RESTARTS = 25
-
-_PROGRESS_LABEL = "stepsafe.steps-since-start"
-_API_ERRORS = (httpx.HTTPError, PrefectException)
+_MOST_ATTEMPTS = 50
+_MOST_PICTURES = 4
+_PICTURE_SIDE = 640
+_CURVE_SIZE, _CURVE_MARGIN = (640, 240), 60
 
 
-def run_name() -> str:
-    job = current_run.get_parameters()["job"]
-    return f"{current_run.get_flow_name()} {job['name'] if isinstance(job, dict) else job.name}"
+def report_markdown(job: Job, status: JobStatus, pictures: Sequence[str] = ()) -> str:
+    of_total = f" of {status.total_steps}" if status.total_steps else ""
+    lost = sum(map(status.steps_lost, status.attempts))
+    facts = [f"Job: {verbatim(status.url)}"]
+    if status.attempts and (resumed := status.attempts[-1].resumed_from):
+        facts.append(f"Resumed from step {resumed}")
+    facts.append(f"Preemptions: {status.preemptions}. Steps lost: {lost}.")
+    if status.manifest:
+        facts.append(f"Newest checkpoint: {verbatim(job.files.locate(status.manifest))}")
+    sections = [
+        f"### {status.state.capitalize()}, at step {status.step}{of_total}",
+        "\n".join(f"- {fact}" for fact in facts),
+        *_attempts(status),
+        *_pictures(job, pictures or _pictures_so_far(job, status)),
+        *_curve(job, status),
+    ]
+    return "\n\n".join(sections)
 
 
-def run_as_flow(work: Callable[[J, Runner], Outcome], job: J) -> FlowResult:
-    """The body of a flow. Errors are returned as states, since Prefect logs a raised one as a traceback."""
-    context = FlowRunContext.get()
-    assert context is not None
-    assert context.flow_run is not None
-    run = context.flow_run.model_copy()
-    try:
-        outcome = _perform(work, job, run)
-    except StepsafeError as error:
-        state = _state_for(error)
-        return _give_way(run, must_be_running=state.is_crashed() or state.is_cancelled()) or state
-    except BaseException:
-        # Prefect would force Crashed, over a Cancel or over the process that replaced this one.
-        if cancelled := _give_way(run, must_be_running=True):
-            return cancelled
-        raise
-    return _give_way(run, must_be_running=False) or outcome
+def verbatim(text: str) -> str:
+    """A code span: the one place where Markdown reads no link, tag or emphasis into users' text."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {' '.join(text.splitlines())} {fence}"
 
 
-def outcome_of(state: State[Any]) -> Outcome:
-    """What `run_as_flow` was given: the outcome, or its error raised again."""
-    if state.is_cancelled() and state.name != "Superseded":
-        raise JobFailed("The run was cancelled in Prefect. Its work is saved: run it again to go on.")
-    result = state.result(raise_on_failure=False)
-    if isinstance(result, BaseException):
-        raise result
-    assert isinstance(result, Outcome)
-    return result
+def _attempts(status: JobStatus) -> Iterator[str]:
+    shown = status.attempts[-_MOST_ATTEMPTS:]
+    rows = ["| Attempt | Started (UTC) | Resumed from | Steps computed | Steps lost | Ended |", "|---" * 6 + "|"]
+    for attempt in shown:
+        started = f"{datetime.datetime.fromtimestamp(attempt.started, datetime.UTC):%Y-%m-%d %H:%M:%S}"
+        ended = attempt.ended or ("running" if attempt.running else "fell silent")
+        cells = attempt.number, started, attempt.resumed_from, attempt.steps_computed, status.steps_lost(attempt), ended
+        rows.append(f"| {' | '.join(map(str, cells))} |")
+    yield "\n".join(rows)
+    for attempt in shown:
+        if attempt.error:
+            yield f"Attempt {attempt.number} failed: {verbatim(attempt.error)}"
 
 
-def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outcome:
-    supplies = Supplies.of_this_run()
-    try:
-        with get_client(sync_client=True) as client:
-            credentials, secrets = supplies.unlock_store(client), supplies.child_environment(client)
-    except httpx.HTTPError as error:
-        is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
-        raise (JobFailed if is_refusal else AttemptFailed)(f"The run's blocks could not be read: {error}") from None
-    hidden = [*secrets.values(), *(value for name, value in credentials.items() if "KEY" in name or "TOKEN" in name)]
-    with logging_to_prefect(hidden), tempfile.TemporaryDirectory(prefix="stepsafe-code-") as folder:
-        if run.deployment_id is not None:
-            _release_held_events(run)
-            _require_lasting_store(run)
-            _bound_restarts(run, Job(job.url))
-        job = supplies.with_code(job, Path(folder))
-        while True:
-            runner = PrefectRunner(str(run.id), secrets)
-            try:
-                with live_view(run, job.url, on_cancel=runner.stop) as view, runner:
-                    outcome = work(job, runner)
-                    view.pictures = outcome.pictures
-                get_run_logger().info("%s", outcome.message)
-                return outcome
-            except asyncio.CancelledError:
-                # Prefect's way to end a scheduled run whose lease it cannot renew. The store fences the job anyway.
-                now = _on_server(run)
-                if now is not None and (now.run_count != run.run_count or not now.state or not now.state.is_running()):
-                    raise
-                logger.warning("The Prefect server did not renew this run's concurrency slot. Going on without it.")
+def _pictures_so_far(job: Job, status: JobStatus) -> list[str]:
+    if status.kind == "train":
+        return [f"samples/{name}" for name in sorted(job.files.list("samples")) if name.endswith(".png")][-1:]
+    return ["outputs/00000.png"]
 
 
-def _release_held_events(run: FlowRun) -> None:
-    """Prefect's scheduler emits no event for the runs that it creates. If one starts within five minutes, as after a
-    new `deploy`, its state changes wait 15 minutes for that event before any automation sees them. So supply it."""
-    if run.auto_scheduled and run.run_count == 1:
-        with suppress(*_API_ERRORS), get_client(sync_client=True) as client:
-            first = min(client.read_flow_run_states(run.id), key=lambda state: state.timestamp)
-            emit_event("stepsafe.tick", {"prefect.resource.id": f"prefect.flow-run.{run.id}"}, id=first.id)
+def _pictures(job: Job, paths: Sequence[str]) -> Iterator[str]:
+    for path in paths[:_MOST_PICTURES]:
+        with suppress(OSError, Image.DecompressionBombError):
+            picture = Image.open(io.BytesIO(job.files.read(path))).convert("RGB")
+            if (zoom := _PICTURE_SIDE // 2 // max(picture.size)) > 1:
+                picture = picture.resize((picture.width * zoom, picture.height * zoom), Image.Resampling.NEAREST)
+            picture.thumbnail((_PICTURE_SIDE, _PICTURE_SIDE))
+            yield f"{verbatim(path)}\n\n{_inline(picture, 'samples', 'jpeg')}"
 
 
-def _require_lasting_store(run: FlowRun) -> None:
-    """A worker starts each run in a new folder, and deletes it afterwards."""
-    store = str(run.parameters.get("job", {}).get("store") or os.environ.get("STEPSAFE_STORE", ""))
-    if "://" not in store and not store.startswith(("/", "~")):
-        raise BadInput("A deployed job needs a `store` that is a URL or an absolute path, or a restart finds no work.")
+def _inline(picture: Image.Image, description: str, encoding: str) -> str:
+    data = io.BytesIO()
+    picture.save(data, encoding, quality=90)
+    return f"![{description}](data:image/{encoding};base64,{base64.b64encode(data.getvalue()).decode()})"
 
 
-def _bound_restarts(run: FlowRun, job: Job) -> None:
-    """A label on the run holds the job's steps, and the start at which they were first seen."""
-    if run.run_count == 1:
+def _curve(job: Job, status: JobStatus) -> Iterator[str]:
+    if status.kind != "train" or not status.metrics:
         return
-    steps = committed_steps(job)
-    seen, _, since = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")
-    spent = seen == str(steps) and run.run_count - int(since) >= MOST_FRUITLESS_RESTARTS
-    if spent or seen != str(steps):
-        with suppress(*_API_ERRORS), get_client(sync_client=True) as client:
-            client.update_flow_run_labels(run.id, {_PROGRESS_LABEL: f"{steps}@{run.run_count}"})
-    if spent:
-        raise JobFailed(
-            f"The run was restarted {MOST_FRUITLESS_RESTARTS} times in a row without saving a step, so it has stopped. "
-            "Give it more memory or a machine that lasts longer, or save more often. Then press Retry."
-        )
+    metric = "loss" if "loss" in status.metrics else next(iter(status.metrics))
+    with suppress(CorruptCheckpoint):
+        logged = ((row["step"], row.get(metric)) for row in CheckpointStore(job).log())
+        points = [(step, value) for step, value in logged if isinstance(value, int | float) and math.isfinite(value)]
+        if len(points) > 1:
+            yield f"{verbatim(metric)} by step\n\n{_inline(_plot(points), 'loss curve', 'png')}"
 
 
-def _state_for(error: StepsafeError) -> State[Any]:
-    error.__traceback__ = error.__cause__ = None  # a worker logs the error again, and its message says all there is
-    error.__suppress_context__ = True
-    if isinstance(error, Superseded):
-        return Cancelled(name="Superseded", message=str(error), data=error)
-    if isinstance(error, Paused) and error.reason != "signal":
-        return Completed(name="BudgetSpent" if error.reason == "budget" else "Stopped", message=str(error), data=error)
-    if isinstance(error, Paused) or error.retryable:
-        return Crashed(message=str(error), data=error)
-    return Failed(message=str(error), data=error)
+def _plot(points: Sequence[tuple[int, float]]) -> Image.Image:
+    (width, height), margin = _CURVE_SIZE, _CURVE_MARGIN
+    # The mean of each stretch of steps, so that a long run gives a line and not a smear.
+    stretch = math.ceil(len(points) / (width // 2))
+    stretches = [points[start : start + stretch] for start in range(0, len(points), stretch)]
+    means = [(part[-1][0], sum(value for _, value in part) / len(part)) for part in stretches]
+    first, last = points[0][0], points[-1][0]
+    low, high = min(value for _, value in means), max(value for _, value in means)
+    left, top, right, bottom = margin, 10, width - 10, height - 25
 
+    def place(step: int, value: float) -> tuple[float, float]:
+        across, up = (step - first) / (last - first or 1), (value - low) / (high - low or 1)
+        return left + across * (right - left), bottom - up * (bottom - top)
 
-def _give_way(run: FlowRun, *, must_be_running: bool) -> State[Any] | None:
-    """A restart keeps the run's id, so a process that wakes up late would overwrite its replacement's state."""
-    now = _on_server(run)
-    if now is None or now.state is None:
-        if must_be_running and run.deployment_id is not None:
-            raise Abort("The server cannot say whose run this is. Its silence will have it restarted.")
-        return None
-    if now.run_count != run.run_count:
-        raise Abort("Another process has taken over this run.")
-    if now.state.is_cancelling() or now.state.is_cancelled():
-        return Cancelled(message="Cancelled. The work so far is saved, and Retry goes on from it.")
-    if must_be_running and not now.state.is_running() and run.deployment_id is not None:
-        raise Abort("This run is already being restarted.")
-    return None
-
-
-def _on_server(run: FlowRun) -> FlowRun | None:
-    with suppress(*_API_ERRORS), get_client(sync_client=True) as client:
-        return client.read_flow_run(run.id)
-    return None
+    image = Image.new("RGB", _CURVE_SIZE, "white")
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((left, top, right, bottom), outline="lightgray")
+    draw.line([place(*point) for point in means], fill="royalblue", width=2)
+    draw.text((left - 5, top), f"{high:.3g}", fill="black", anchor="ra")
+    draw.text((left - 5, bottom), f"{low:.3g}", fill="black", anchor="rd")
+    draw.text((left, bottom + 5), str(first), fill="black", anchor="la")
+    draw.text((right, bottom + 5), str(last), fill="black", anchor="ra")
+    return image

@@ -11,11 +11,12 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from stepsafe.flows.logs import logging_to_prefect
+from stepsafe.flows.logs import RunLog
 from stepsafe.flows.training_tasks import run_training
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.sealed import as_stored
+from stepsafe.tasks.logs import logging_to
 from stepsafe.tasks.runner import DirectRunner
 from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import TrainJob
@@ -62,7 +63,7 @@ def _as_task(recipe: Recipe, settings: dict[str, Any]) -> TrainingTask:
         runner = DirectRunner()
         runner.run_id = flow_run.get_id() or runner.run_id
         runner.environment |= {_IN_CHILD: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
-        with logging_to_prefect(), runner:
+        with logging_to(RunLog()), runner:
             return run_training(spec, runner).url
 
     made: TrainingTask = Task(

@@ -2,7 +2,7 @@
 
 from prefect import flow
 
-from stepsafe.flows.report import FlowResult, run_as_flow, run_name
+from stepsafe.flows.flow_run import FlowResult, run_as_flow, run_name
 from stepsafe.flows.training_tasks import run_training
 from stepsafe.tasks.specs.train import TrainJob
 

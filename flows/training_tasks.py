@@ -9,8 +9,8 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
 from stepsafe.storage.sealed import digest
 from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.recipes import BUILT_IN
 from stepsafe.tasks.runner import Outcome, Runner
+from stepsafe.tasks.specs.recipes import BUILT_IN
 from stepsafe.tasks.specs.train import TrainJob
 from stepsafe.tasks.training.launcher import through_torchrun
 from stepsafe.tasks.user_code import existing_file, split_reference

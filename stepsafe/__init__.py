@@ -28,16 +28,16 @@ if TYPE_CHECKING:
     from stepsafe.flows.task import task
     from stepsafe.tasks.generators import capture_generators, restore_generators
     from stepsafe.tasks.replay.resumable import resumable
+    from stepsafe.tasks.training.holder import Holder
     from stepsafe.tasks.training.run import Run
-    from stepsafe.tasks.transfer.holder import Holder
-    from stepsafe.tasks.transfer.weights import load_trainable
+    from stepsafe.tasks.training.trainable import load_trainable
 
 _HOMES = {
-    "Holder": "stepsafe.tasks.transfer.holder",
+    "Holder": "stepsafe.tasks.training.holder",
     "Run": "stepsafe.tasks.training.run",
     "capture_generators": "stepsafe.tasks.generators",
     "drill": "stepsafe.flows.drill",
-    "load_trainable": "stepsafe.tasks.transfer.weights",
+    "load_trainable": "stepsafe.tasks.training.trainable",
     "restore_generators": "stepsafe.tasks.generators",
     "resumable": "stepsafe.tasks.replay.resumable",
     "task": "stepsafe.flows.task",

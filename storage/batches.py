@@ -18,6 +18,10 @@ class Done(NamedTuple):
     digest: str
 
 
+def batch_stream(number: int) -> str:
+    return f"batch-{number:05d}"
+
+
 def mark_done(job: Job, stream: str, steps: int, summary: Any) -> None:
     """Call once the batch's final checkpoint is durable and its views are published."""
     job.records.put(_name(stream, Done(steps, json_digest(summary))), summary)

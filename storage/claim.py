@@ -15,9 +15,9 @@ class Claim:
     attempt: int
 
     @staticmethod
-    def take(stream: Stream) -> Claim:
+    def take(stream: Stream, skipping: int = 0) -> Claim:
         while True:
-            attempt = _highest(stream) + 1
+            attempt = _highest(stream) + skipping + 1
             if stream.files.create(f"{stream.claims}/{attempt:06d}", os.urandom(16).hex().encode()):
                 return Claim(stream, attempt)
 

@@ -120,9 +120,8 @@ class StepsafeWriter(StorageWriter):
             if not earlier.saving:
                 return earlier
         # After a save that broke off, its file names must never be used again, so that takes a new claim.
-        with store.writer() as claimed:
-            stream = claimed.claim.stream
-            writer = _Coordinator(claimed.claim, self._retention, Stager(stream.files, stream.data))
+        claim = store.claim()
+        writer = _Coordinator(claim, self._retention, Stager(claim.stream.files, claim.stream.data))
         if (entry := _resumed_from.pop(store.url, None)) in writer.history:
             writer.continue_from(entry)
         _coordinators[store.url] = writer

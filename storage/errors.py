@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
-from collections.abc import Iterable
 from typing import Any, Literal
 
 PauseReason = Literal["budget", "stop", "signal"]
@@ -82,9 +80,3 @@ class Paused(StepsafeError):
         self.completed_steps = completed_steps
         self.reason = reason
         self.exit_status = 75 if reason == "signal" else 0
-
-
-def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence naming the nearest known word, to append to a message; empty if none is near."""
-    nearest = difflib.get_close_matches(word, list(known), n=1)
-    return f' Did you mean "{nearest[0]}"?' if nearest else ""

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import titled_lines
 
 _KEY_FIELDS = {"key_data", "key_impl"}
-_SHOWN = 8
 
 
 def is_jax(value: Any) -> bool:
@@ -81,9 +81,8 @@ def restore(template: Any, saved: Any) -> Any:
         "Only in the checkpoint": [name for name in values if name not in fresh],
         "Of another shape": [f"{name} (was {old}, is {new})" for name, (old, new) in shapes.items() if old != new],
     }
-    if any(problems.values()):
-        lines = (f"\n  {title}: {_some(names)}" for title, names in problems.items() if names)
-        raise BadInput("The JAX state differs from the checkpoint. Build it as it was saved." + "".join(lines))
+    if lines := titled_lines(problems):
+        raise BadInput(f"The JAX state differs from the checkpoint. Build it as it was saved.{lines}")
     return structure.unflatten([_restored_leaf(leaf, values[name]) for name, leaf in fresh.items()])
 
 
@@ -139,7 +138,3 @@ def _key(entry: Any) -> Any:
 
 def _name(path: tuple[Any, ...]) -> str:
     return ".".join(str(_key(entry)) for entry in path)
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:_SHOWN]) + (f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else "")

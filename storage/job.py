@@ -17,13 +17,13 @@ from stepsafe.storage.files import temporary_beside
 from stepsafe.storage.history import Listing
 from stepsafe.storage.records import ATTEMPTS, Records
 from stepsafe.storage.sealed import as_stored, read_sealed, seal
+from stepsafe.storage.wording import some_lines
 
 logger = logging.getLogger(__name__)
 
 JOB_FILE = "job.json"
 STATE_FOLDER = re.compile(r"state-[0-9a-f]{16}")
 _ABSENT = object()
-_MOST_DIFFERENCES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,12 @@ class Job:
         self.bound = self.bound or self.identity()
         if self.bound is None:
             parent = shlex.quote(self.url.rpartition("/")[0])
-            raise BadInput(f"There is no job at {self.url}. `stepsafe ls {parent}` lists the jobs beside it.")
+            hint = f"`stepsafe ls {parent}` lists the jobs beside it."
+            if self.url == os.path.abspath(self.name):
+                hint = (
+                    f"Name a job with its store, such as {shlex.quote(f'runs/{self.name}')}: `stepsafe ls` lists them."
+                )
+            raise BadInput(f"There is no job at {self.url}. {hint}")
         return self.bound
 
     def ensure_is(self, identity: Identity) -> None:
@@ -165,12 +170,10 @@ def _refusal(url: str, can_fork: bool, changes: list[tuple[str, Any, Any]]) -> s
         text = "not set" if value is _ABSENT else json.dumps(value, ensure_ascii=False)
         return text if len(text) <= 200 else f"{text[:200]}..."
 
-    lines = [f"  {path}: was {shown(old)}, now {shown(new)}" for path, old, new in changes[:_MOST_DIFFERENCES_SHOWN]]
-    if len(changes) > len(lines):
-        lines.append(f"  and {len(changes) - len(lines)} more")
+    lines = some_lines([f"{path}: was {shown(old)}, now {shown(new)}" for path, old, new in changes])
     advice = f"Undo the change, give the job a new name, or remove the old one with `stepsafe rm {shlex.quote(url)}`."
     if can_fork:
         settings = [f"{path}={json.dumps(new)}" for path, _, new in changes if new is not _ABSENT]
         command = shlex.join(["stepsafe", "fork", url, f"{url}-2", *(x for each in settings for x in ("--set", each))])
         advice = f"Undo the change, or go on from its checkpoint under a new name:\n  {command}"
-    return "\n".join([f"{url} was started with other settings, and is untouched:", *lines, advice])
+    return f"{url} was started with other settings, and is untouched:{lines}\n{advice}"

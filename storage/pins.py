@@ -58,6 +58,17 @@ def pinned(store: CheckpointStore, entry: Entry, holder: str = "reader") -> Iter
             stream.files.delete(path)
 
 
+def lasting_pins(stream: Stream) -> list[str]:
+    """The names of the pins that stay until someone removes them, unlike a reader's."""
+    return [name for name in stream.files.list(stream.pins) if name.endswith(f".{_PIN}") and f".{_HELD}" not in name]
+
+
+def release_holds(stream: Stream, holder: str) -> None:
+    """Remove what earlier readers of this kind left, wherever they ran."""
+    names = (name for name in stream.files.list(stream.pins) if f".{_HELD}{holder}-" in name)
+    stream.files.delete_all(f"{stream.pins}/{name}" for name in names)
+
+
 def pinned_positions(stream: Stream) -> set[Position]:
     return set(_placed(stream, _PIN))
 

@@ -6,7 +6,7 @@ from stepsafe.storage.errors import BadInput, CorruptCheckpoint
 from stepsafe.storage.job import JOB_FILE, Job
 
 _VIEW_FILES = ("latest.json", "metrics.jsonl")
-_VIEW_FOLDERS = ("outputs", "samples", "export", "recipes", "tensorboard", "wandb")
+_VIEW_FOLDERS = ("outputs", "samples", "tensorboard")
 
 
 def ensure_removable(job: Job) -> None:

@@ -19,9 +19,9 @@ from stepsafe.storage.manifest import Contents
 from stepsafe.storage.stream import Stream
 from stepsafe.storage.tree import DEEPEST, PLAIN_TENSORS, TORCH_DTYPES, child_path
 from stepsafe.storage.tree_decoding import MALFORMED, Decoder, only_keys
+from stepsafe.storage.wording import some_lines
 
 _Chunks = list[tuple[list[int], int]]
-_MOST_LISTED = 10
 
 
 def restore(
@@ -47,8 +47,7 @@ def restore(
     decode(needs)
     absent = [path for path, tensor in _tensors_in(into) if id(tensor) not in needs.matched]
     if problems := [*needs.mismatches, *(f"{path} is not in the checkpoint" for path in absent)]:
-        more = [f"and {len(problems) - _MOST_LISTED} more"] * (len(problems) > _MOST_LISTED)
-        listed = "".join(f"\n  {line}" for line in [*problems[:_MOST_LISTED], *more])
+        listed = some_lines(problems)
         raise BadInput(f"Step {entry.step} of {stream.label} does not fit the given state, which is unchanged:{listed}")
     loaded = load_tensors(stream, contents, needs.blobs if outline else needs.blobs | needs.tensors, needs.targets)
     assembled = [] if outline else _assemble(stream, contents, needs.assemblies)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from stepsafe.storage.address import parse_address
+from stepsafe.storage.batches import batch_stream
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import Job
@@ -15,7 +16,7 @@ def select_store(job: Job, batch: int | None = None) -> CheckpointStore:
     """A generation job has a stream for each batch. By default it is the one in progress, or else the last."""
     streams = step_streams(job)
     if batch is not None:
-        if (name := f"batch-{batch:05d}") not in streams:
+        if (name := batch_stream(batch)) not in streams:
             raise BadInput(f"{job.url} has no checkpoints of batch {batch}. Batches count from 0.")
     elif not streams or MAIN in streams:
         name = MAIN

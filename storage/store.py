@@ -92,10 +92,14 @@ class CheckpointStore:
         retention = Retention.of(keep_last, keep_every, keep_best)
         if max_staging_bytes is not None and max_staging_bytes < LARGEST_FILE:
             raise BadInput(f"max_staging_bytes is {max_staging_bytes}. Allow at least {LARGEST_FILE}, for one file.")
+        claim = self.claim()
+        return Writer(claim, retention, Stager(claim.stream.files, claim.stream.data, max_staging_bytes))
+
+    def claim(self) -> Claim:
         stream = self._current() or self._open(self._create_job())
         self._refuse_newer_format(stream)
         self.job.ensure_is(stream.identity)
-        return Writer(Claim.take(stream), retention, Stager(stream.files, stream.data, max_staging_bytes))
+        return Claim.take(stream)
 
     def stream(self) -> Stream:
         return self._stream or self._current() or self._open(self.job.require())

@@ -21,8 +21,10 @@ from typing import Any
 
 from stepsafe.storage.errors import AttemptFailed, Paused, StepsafeError, Superseded
 from stepsafe.tasks.channel import GRACE_SECONDS, Channel, Message
+from stepsafe.tasks.logs import logging_to
 from stepsafe.tasks.progress import Progress, listening
 from stepsafe.tasks.startup import starting_up
+from stepsafe.tasks.stopping import stopped_by_signal
 
 logger = logging.getLogger(__name__)
 
@@ -30,10 +32,6 @@ lifetime = ExitStack()
 """For what lasts across calls, such as an open attempt. It is closed when the child ends, with the error if any."""
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
-
-
-def stopped_by_signal() -> Paused:
-    return Paused("Stopped by a signal. Run the job again to go on from its last checkpoint.", reason="signal")
 
 
 class _Forwarder(logging.Handler):
@@ -138,17 +136,13 @@ def main(address: str) -> None:
     # A forked loader worker that kept the socket open would hide this process's death.
     os.register_at_fork(after_in_child=channel.close)
     channel.send(type="hello", rank=int(os.environ.get("LOCAL_RANK", "0")))
-    ours = logging.getLogger("stepsafe")
-    ours.addHandler(_Forwarder(channel))
-    ours.setLevel(logging.INFO)
-    ours.propagate = False
 
     def forward(progress: Progress) -> None:
         channel.send(type="progress", step=progress.step, total=progress.total)
 
     requests: queue.SimpleQueue[Message] = queue.SimpleQueue()
     failure = None
-    with listening(forward):
+    with logging_to(_Forwarder(channel)), listening(forward):
         try:
             threading.Thread(target=_receive, args=(channel, requests, signals), daemon=True).start()
             ending = _serve(channel, requests, signals)

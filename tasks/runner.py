@@ -16,8 +16,8 @@ from typing import Generic, Self, TypeVar
 from stepsafe.storage.errors import JobFailed, StepsafeError, StoreUnavailable
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.child import stopped_by_signal
 from stepsafe.tasks.progress import Progress, listening
+from stepsafe.tasks.stopping import stopped_by_signal
 from stepsafe.tasks.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)

@@ -10,13 +10,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from stepsafe.storage.errors import PauseReason
+from stepsafe.storage.errors import Paused, PauseReason
 
 if TYPE_CHECKING:
     from stepsafe.storage.attempts import Attempt
 
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
+_WHY = {"budget": "its budget is spent", "stop": "it was asked to stop", "signal": "it got a signal"}
 _signalled = False
+
+
+def paused(where: str, step: int, reason: PauseReason, total: int | None = None) -> Paused:
+    reached = f"step {step}" if total is None else f"step {step} of {total}"
+    return Paused(f"{where} paused at {reached}: {_WHY[reason]}. Run it again to go on.", step, reason)
+
+
+def stopped_by_signal() -> Paused:
+    return Paused("Stopped by a signal. Run the job again to go on from its last checkpoint.", reason="signal")
 
 
 def signal_stop() -> None:
@@ -48,6 +58,16 @@ def graceful_stop() -> Iterator[None]:
             signal.signal(number, handler)
         if replaced:
             _signalled = False
+
+
+@contextmanager
+def stopping_on_sigterm() -> Iterator[None]:
+    """SIGTERM, which is how a machine announces its end, acts as Ctrl-C does."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from typing import Any, Self
 
 from stepsafe.storage.errors import AttemptFailed, StepsafeError
 from stepsafe.tasks.channel import GRACE_SECONDS, Message
-from stepsafe.tasks.child import stopped_by_signal
 from stepsafe.tasks.child_process import ChildProcess
 from stepsafe.tasks.progress import Progress, report
+from stepsafe.tasks.stopping import stopped_by_signal
 
 logger = logging.getLogger(__name__)
 

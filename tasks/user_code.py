@@ -10,7 +10,8 @@ from typing import Any
 
 import xxhash
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import suggestion
 
 
 def split_reference(reference: str) -> tuple[str, str]:

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
-from stepsafe.cli.output import logging_to_stderr, tell
+from stepsafe.cli.output import Remarks, tell
 from stepsafe.storage.errors import BadInput, Paused, StepsafeError
+from stepsafe.tasks.logs import logging_to
 
 _COMMANDS = {
     "Run": ["init:init", "run:plan", "run:run", "branch:stop", "drill:drill"],
@@ -44,8 +45,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A command may return a status of its own."""
     # Prefect's client reports usage from a terminal as soon as it is imported. Our commands leave that to an opt-in.
     os.environ.setdefault("DO_NOT_TRACK", "1")
+    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
     try:
-        with logging_to_stderr():
+        with logging_to(Remarks()):
             status = build_app()(
                 sys.argv[1:] if arguments is None else arguments, exit_on_error=False, result_action="return_value"
             )

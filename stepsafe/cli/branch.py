@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Sequence
 from typing import Annotated, Any
 
 from cyclopts import Parameter
 
-from stepsafe.cli.output import JsonFlag, show, show_json
+from stepsafe.cli.options import JsonFlag, Repeated
+from stepsafe.cli.output import show, show_json
 from stepsafe.storage.address import parse_address
 from stepsafe.storage.attempts import request_stop
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
-
-_REPEATED = Parameter(consume_multiple=False, json_list=False)
 
 
 def fork(
@@ -22,24 +20,19 @@ def fork(
     new_job: str,
     /,
     *,
-    overrides: Annotated[Sequence[str], _REPEATED, Parameter(name="--set")] = (),
-    reset: Annotated[Sequence[str], _REPEATED] = (),
+    overrides: Annotated[Repeated, Parameter(name="--set")] = (),
+    reset: Repeated = (),
     as_json: JsonFlag = False,
 ) -> None:
     """Branch a training job from one of its checkpoints. The new job does not depend on the old one.
 
     Example: `stepsafe fork runs/digits@300 runs/digits-slow --set parameters.learning_rate=5e-4`
 
-    Parameters
-    ----------
-    job
-        JOB, or JOB@STEP for a step other than the newest.
-    new_job
-        The URL of the new job.
-    overrides
-        KEY=VALUE: change seed, parameters.NAME or config.NAME.
-    reset
-        A tracked name, such as optimizer, that starts anew.
+    Args:
+        job: JOB, or JOB@STEP for a step other than the newest.
+        new_job: The URL of the new job.
+        overrides: KEY=VALUE: change seed, parameters.NAME or config.NAME.
+        reset: A tracked name, such as optimizer, that starts anew.
     """
     from stepsafe.tasks.training import branching
 
@@ -71,10 +64,8 @@ def rewind(job: str, /, *, as_json: JsonFlag = False) -> None:
 
     Example: `stepsafe rewind runs/digits@300`
 
-    Parameters
-    ----------
-    job
-        JOB@STEP. If the job is running, it stops.
+    Args:
+        job: JOB@STEP. If the job is running, it stops.
     """
     from stepsafe.tasks.training import branching
 
@@ -93,10 +84,8 @@ def stop(job: str, /, *, as_json: JsonFlag = False) -> None:
 
     Example: `stepsafe stop s3://bucket/runs/digits`
 
-    Parameters
-    ----------
-    job
-        The job's URL.
+    Args:
+        job: The job's URL.
     """
     found = Job(job)
     found.require()

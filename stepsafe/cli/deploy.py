@@ -7,20 +7,17 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
-
-from stepsafe.cli.output import JsonFlag, show, show_json, tell
-from stepsafe.cli.run import Overrides, Store, stopping_on_sigterm, without_usage_reports
+from stepsafe.cli.options import JsonFlag, Overrides, Repeated, Store
+from stepsafe.cli.output import show, show_json, tell
 from stepsafe.storage.errors import BadInput
+from stepsafe.tasks.stopping import stopping_on_sigterm
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
 
 logger = logging.getLogger(__name__)
-
-Repeated = Annotated[Sequence[str], Parameter(consume_multiple=False, json_list=False)]
 
 
 def up(*, port: int = 4200, database: str | None = None) -> None:
@@ -28,14 +25,10 @@ def up(*, port: int = 4200, database: str | None = None) -> None:
 
     Example: `stepsafe up --database postgresql://me@localhost/prefect`
 
-    Parameters
-    ----------
-    port
-        The port of the UI and the API, on loopback.
-    database
-        A Postgres URL. Default: SQLite in Prefect's home folder.
+    Args:
+        port: The port of the UI and the API, on loopback.
+        database: A Postgres URL. Default: SQLite in Prefect's home folder.
     """
-    without_usage_reports()
     from stepsafe.deployments.stack import serve
 
     def announce(address: str) -> None:
@@ -69,28 +62,17 @@ def deploy(
 
     Example: `stepsafe deploy train.yaml --cron "0 22 * * *" --timezone Europe/Paris`
 
-    Parameters
-    ----------
-    file
-        The job file.
-    pool
-        The work pool.
-    cron
-        Run on this schedule, one run at a time.
-    timezone
-        The zone of the schedule (default: UTC), and of a `budget.stop_at` that names none.
-    run
-        Also start a run now.
-    notify
-        A notification block, told when a run has failed for good.
-    credentials
-        A block with the store's credentials. Default: the worker's environment.
-    secret
-        VARIABLE=BLOCK: give a Secret block's value to the process that does the work.
-    image
-        The container image, on a Docker or Kubernetes pool.
-    job_variable
-        NAME=VALUE: set a variable of the pool's template. `env.NAME=VALUE` sets an environment variable.
+    Args:
+        file: The job file.
+        pool: The work pool.
+        cron: Run on this schedule, one run at a time.
+        timezone: The zone of the schedule (default: UTC), and of a `budget.stop_at` that names none.
+        run: Also start a run now.
+        notify: A notification block, told when a run has failed for good.
+        credentials: A block with the store's credentials. Default: the worker's environment.
+        secret: VARIABLE=BLOCK: give a Secret block's value to the process that does the work.
+        image: The container image, on a Docker or Kubernetes pool.
+        job_variable: NAME=VALUE: set a variable of the pool's template. `env.NAME=VALUE` sets an environment variable.
     """
     from stepsafe.tasks.specs.job_file import load_job
 
@@ -98,7 +80,6 @@ def deploy(
     secrets = _pairs(secret, "--secret", "HF_TOKEN=my-block")
     variables = _job_variables(job_variable) | ({"image": image} if image else {})
 
-    without_usage_reports()
     from stepsafe.deployments.api import connected
     from stepsafe.deployments.deploy import Options, deploy_job
 

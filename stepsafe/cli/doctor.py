@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 
 from stepsafe.cli import output
-from stepsafe.cli.output import JsonFlag
+from stepsafe.cli.options import JsonFlag
 from stepsafe.storage.backends import default_store, open_files
 from stepsafe.storage.errors import BadInput, StepsafeError
 from stepsafe.storage.health import Check, check_store

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from stepsafe.cli.output import JsonFlag, show, show_json
-from stepsafe.cli.run import Overrides, stopping_on_sigterm
+from stepsafe.cli.options import JsonFlag, Overrides
+from stepsafe.cli.output import show, show_json
+from stepsafe.tasks.stopping import stopping_on_sigterm
 
 
 def drill(

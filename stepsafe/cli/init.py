@@ -17,12 +17,9 @@ def init(kind: Literal["generate", "train", "schema"], file: Path | None = None,
 
     Example: `stepsafe init train portraits.yaml`
 
-    Parameters
-    ----------
-    kind
-        The kind of job. `schema` writes only the JSON Schema, or brings it up to date.
-    file
-        Where to write. Default: KIND.yaml. A job file that exists is never replaced.
+    Args:
+        kind: The kind of job. `schema` writes only the JSON Schema, or brings it up to date.
+        file: Where to write. Default: KIND.yaml. A job file that exists is never replaced.
     """
     from stepsafe.tasks.specs.templates import job_schema, job_template
 

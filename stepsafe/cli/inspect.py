@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 from rich.filesize import decimal
 
 from stepsafe.cli import output
-from stepsafe.cli.output import JsonFlag
+from stepsafe.cli.options import JsonFlag
 from stepsafe.storage.address import parse_address
 from stepsafe.storage.backends import default_store, open_files
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, suggestion
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.selection import select_checkpoint
 from stepsafe.storage.status import job_status, step_streams
 from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.wording import suggestion
 
 if TYPE_CHECKING:
     from stepsafe.storage.difference import Difference

@@ -10,7 +10,7 @@ from cyclopts import Parameter
 from rich.filesize import decimal
 
 from stepsafe.cli import output
-from stepsafe.cli.output import JsonFlag
+from stepsafe.cli.options import JsonFlag
 from stepsafe.storage import pins
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.garbage import collect_garbage

@@ -6,16 +6,12 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Annotated, Any
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from cyclopts import Parameter
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-
-JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON value and nothing else.")]
 
 stdout = Console(markup=False, emoji=False, highlight=False)
 stderr = Console(markup=False, emoji=False, highlight=False, stderr=True)
@@ -61,25 +57,9 @@ def _finite(value: Any) -> Any:
     return str(value) if isinstance(value, float) and not math.isfinite(value) else value
 
 
-class _Remarks(logging.Handler):
+class Remarks(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.WARNING:
             tell(f"warning: {record.getMessage()}", style="yellow")
         else:
             tell(record.getMessage())
-
-
-@contextmanager
-def logging_to_stderr() -> Iterator[None]:
-    logger = logging.getLogger("stepsafe")
-    handler, level, propagate = _Remarks(), logger.level, logger.propagate
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    # Prefect puts a handler on the root logger, which would print each line again.
-    logger.propagate = False
-    try:
-        yield
-    finally:
-        logger.removeHandler(handler)
-        logger.setLevel(level)
-        logger.propagate = propagate

@@ -3,27 +3,19 @@
 from __future__ import annotations
 
 import os
-import signal
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from cyclopts import Parameter
-
-from stepsafe.cli.output import JsonFlag, show, show_json, show_table, tell
+from stepsafe.cli.options import JsonFlag, Overrides, Store
+from stepsafe.cli.output import show, show_json, show_table, tell
 from stepsafe.storage.errors import Paused
 from stepsafe.tasks.startup import starting_up
+from stepsafe.tasks.stopping import stopping_on_sigterm
 
 if TYPE_CHECKING:
     from stepsafe.tasks.runner import Outcome
     from stepsafe.tasks.specs.base import JobSpec
-
-Store = Annotated[str | None, Parameter(help="The folder or URL that holds jobs, in place of the file's `store`.")]
-Overrides = Annotated[
-    Sequence[str],
-    Parameter(name="--set", consume_multiple=False, json_list=False, help="KEY=VALUE: change one key of the file."),
-]
 
 _PLAN_ROWS = 20
 
@@ -35,12 +27,9 @@ def run(
 
     Example: `stepsafe run examples/generate-cifar.yaml --set count=16`
 
-    Parameters
-    ----------
-    file
-        The job file: YAML, TOML or JSON.
-    direct
-        Run the same tasks without Prefect, which starts sooner.
+    Args:
+        file: The job file: YAML, TOML or JSON.
+        direct: Run the same tasks without Prefect, which starts sooner.
     """
     from stepsafe.cli.progress_bar import progress_bar
     from stepsafe.tasks.specs.job_file import load_job
@@ -61,21 +50,6 @@ def run(
         show(outcome.message)
         if outcome.outputs_url not in outcome.message:
             show(f"The outputs are in {outcome.outputs_url}")
-
-
-@contextmanager
-def stopping_on_sigterm() -> Iterator[None]:
-    """SIGTERM, which is how a machine announces its end, acts as Ctrl-C does."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def without_usage_reports() -> None:
-    """Call before importing Prefect. With no server configured, its client reports usage unless this is set."""
-    os.environ.setdefault("PREFECT_SERVER_ANALYTICS_ENABLED", "false")
 
 
 def _status(spec: JobSpec) -> dict[str, Any]:
@@ -105,7 +79,6 @@ def _run_on_prefect(spec: JobSpec) -> Outcome:
 
     kind = kind_of(spec)
     kind.plan(spec)  # bad input need not wait for a server
-    without_usage_reports()
     # Prefect's account of the run goes to its UI. Here it would repeat each line, and tear the progress bar.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     with ExitStack() as stack:
@@ -113,7 +86,7 @@ def _run_on_prefect(spec: JobSpec) -> Outcome:
             stack.enter_context(early_child(kind.preload))
         with starting_up():
             from stepsafe.deployments.api import configured_api, connected
-            from stepsafe.flows.report import outcome_of
+            from stepsafe.flows.flow_run import outcome_of
 
             if not configured_api():
                 from stepsafe.deployments.server import local_server
@@ -128,10 +101,8 @@ def plan(file: Path, /, *, store: Store = None, overrides: Overrides = (), as_js
 
     Example: `stepsafe plan examples/generate-cifar.yaml --json`
 
-    Parameters
-    ----------
-    file
-        The job file: YAML, TOML or JSON.
+    Args:
+        file: The job file: YAML, TOML or JSON.
     """
     from stepsafe.flows.kinds import kind_of
     from stepsafe.tasks.specs.job_file import load_job

@@ -7,7 +7,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Literal
 
-from stepsafe.cli.output import JsonFlag, show, show_json
+from stepsafe.cli.options import JsonFlag
+from stepsafe.cli.output import show, show_json
 from stepsafe.storage.address import parse_address
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
@@ -82,7 +83,7 @@ def import_(path: str, job: str, /, *, step: int | None = None, as_json: JsonFla
     if as_json:
         show_json({"job": Job(job).url, **summary})
         return
-    from stepsafe.tasks.training.wording import some
+    from stepsafe.storage.wording import some
 
     show(f"Imported step {summary['step']} of {summary['source']} ({summary['layout']}) as {Job(job).url}.")
     show(

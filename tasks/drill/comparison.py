@@ -12,7 +12,7 @@ from stepsafe.storage.sealed import digest
 from stepsafe.storage.status import step_streams
 from stepsafe.storage.store import CheckpointStore
 
-_FOLDERS_OF_RESULTS = ("outputs", "samples", "export")
+_FOLDERS_OF_RESULTS = ("outputs", "samples")
 
 
 def compare(expected: Job, actual: Job) -> list[Difference]:

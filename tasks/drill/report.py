@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-_MOST_SHOWN = 8
+from stepsafe.storage.wording import some_lines
+
 _HEADLINES = {
     "identical": "identical: after {faults} faults in {steps} steps, {name} has the same bytes as an undisturbed run.",
     "nondeterministic": "nondeterministic: two undisturbed runs of {name} differ, so no resume could match them.",
@@ -64,8 +65,7 @@ class DrillReport:
 
 
 def _section(title: str, entries: list[str]) -> list[str]:
-    more = [f"and {len(entries) - _MOST_SHOWN} more"] * (len(entries) > _MOST_SHOWN)
-    return ["", title, *(f"  {entry}" for entry in [*entries[:_MOST_SHOWN], *more])] if entries else []
+    return ["", title + some_lines(entries)] if entries else []
 
 
 def _row(fault: Struck) -> str:

@@ -17,8 +17,9 @@ from stepsafe.tasks.generation.loading import (
     quantization_config,
     unloaded,
 )
-from stepsafe.tasks.generation.sources import is_hub_id, local_copy, locate
+from stepsafe.tasks.generation.sources import locate
 from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.transfer.models import is_hub_id, local_copy
 
 
 def check_job(job: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -> dict[str, Any]:

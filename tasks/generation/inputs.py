@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import suggestion
 from stepsafe.tasks.generation import media
-from stepsafe.tasks.generation.arguments import is_input_file, is_text
 from stepsafe.tasks.generation.planning import Batch
 from stepsafe.tasks.generation.reading import read_file
+from stepsafe.tasks.specs.arguments import is_input_file, is_text
 from stepsafe.tasks.specs.generate import GenerateJob
 
 LARGEST_INPUT = 1 << 30

@@ -14,14 +14,15 @@ import safetensors
 import torch
 from huggingface_hub import errors as hub_errors
 
-from stepsafe.storage.errors import BadInput, suggestion
-from stepsafe.tasks.generation.sources import Source, hub_refusal, is_hub_id, local_copy
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import suggestion
 from stepsafe.tasks.replay.components import components_of
 from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.transfer.models import ModelSource, hub_refusal, is_hub_id, local_copy
 from stepsafe.tasks.user_code import load_function
 
 
-def pipeline_class(spec: GenerateJob, source: Source) -> Any:
+def pipeline_class(spec: GenerateJob, source: ModelSource) -> Any:
     name = spec.pipeline or source.index["_class_name"]
     if name == "DiffusionPipeline":
         name = source.index["_class_name"]
@@ -39,7 +40,7 @@ def is_modular(kind: type) -> bool:
     return hasattr(kind, "load_components")
 
 
-def unloaded(kind: Any, source: Source) -> Any:
+def unloaded(kind: Any, source: ModelSource) -> Any:
     """A modular pipeline with no weights yet, or the class of a classic one."""
     if not is_modular(kind):
         return kind
@@ -49,7 +50,7 @@ def unloaded(kind: Any, source: Source) -> Any:
         return kind(pretrained_model_name_or_path=source.model, revision=source.commit)
 
 
-def automatic_dtype(device: str, source: Source | None) -> str:
+def automatic_dtype(device: str, source: ModelSource | None) -> str:
     """Half precision only for latent models: the pixel-space ones were not trained for it."""
     components = source.index if source else {"transformer", "vae"}
     if device == "cpu" or "vae" not in components:
@@ -58,7 +59,7 @@ def automatic_dtype(device: str, source: Source | None) -> str:
     return "bfloat16" if has_bfloat16 and "transformer" in components else "float16"
 
 
-def load_pipeline(spec: GenerateJob, source: Source | None, device: str, automatic: str) -> Any:
+def load_pipeline(spec: GenerateJob, source: ModelSource | None, device: str, automatic: str) -> Any:
     asked = {"default": "auto", **spec.dtype} if isinstance(spec.dtype, dict) else {"default": spec.dtype}
     dtypes = {name: getattr(torch, automatic if dtype == "auto" else dtype) for name, dtype in asked.items()}
     if source is None:
@@ -95,7 +96,7 @@ def builder_arguments(spec: GenerateJob, device: str, dtypes: Mapping[str, torch
     return {name: value for name, value in offered.items() if name in names}
 
 
-def quantization_config(spec: GenerateJob, source: Source) -> Any:
+def quantization_config(spec: GenerateJob, source: ModelSource) -> Any:
     """By component, since diffusers and transformers each have their own config class for a backend."""
     if (wanted := spec.quantization) is None:
         return None
@@ -144,7 +145,7 @@ def _explaining(model: str) -> Iterator[None]:
         raise BadInput(f"Cannot quantize {model}: {str(error)[:1000]}") from None
 
 
-def _from_pretrained(spec: GenerateJob, source: Source, dtypes: Mapping[str, torch.dtype]) -> Any:
+def _from_pretrained(spec: GenerateJob, source: ModelSource, dtypes: Mapping[str, torch.dtype]) -> Any:
     kind = pipeline_class(spec, source)
     options: dict[str, Any] = {"dtype": dict(dtypes), "variant": spec.variant}
     if not is_modular(kind):
@@ -180,7 +181,7 @@ def _set_scheduler(pipeline: Any, spec: GenerateJob) -> None:
         pipeline.scheduler = scheduler
 
 
-def _load_loras(pipeline: Any, spec: GenerateJob, source: Source | None) -> None:
+def _load_loras(pipeline: Any, spec: GenerateJob, source: ModelSource | None) -> None:
     trained: list[tuple[str, dict[str, Any], float]]
     trained = [(source.trained_lora, {}, 1.0)] if source and source.trained_lora else []
     named = [(lora.source, lora.model_dump(include={"weight_name", "revision"}), lora.scale) for lora in spec.lora]

@@ -12,13 +12,13 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from stepsafe.storage.batches import Done, batch_summary, done_batches, unmark_done
+from stepsafe.storage.batches import Done, batch_stream, batch_summary, done_batches, unmark_done
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.job import Job
 from stepsafe.storage.sealed import json_digest
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks.generation import media
-from stepsafe.tasks.recipes.grid import grid_png
+from stepsafe.tasks.grid import grid_png
 
 logger = logging.getLogger(__name__)
 
@@ -118,5 +118,5 @@ def _rows_by_stream(index: bytes) -> dict[str, list[Row]]:
     for line in index.splitlines():
         with suppress(ValueError, TypeError, LookupError, RecursionError):
             row = json.loads(line)
-            rows[f"batch-{row['batch']:05d}"].append(row)
+            rows[batch_stream(row["batch"])].append(row)
     return rows

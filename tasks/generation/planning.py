@@ -8,9 +8,10 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepsafe.storage.batches import done_batches
+from stepsafe.storage.batches import batch_stream, done_batches
 from stepsafe.storage.errors import JobChanged
 from stepsafe.storage.job import Job
+from stepsafe.storage.wording import some_lines
 from stepsafe.tasks.generation.prompt_files import read_prompts
 from stepsafe.tasks.specs.generate import GenerateJob
 
@@ -20,7 +21,6 @@ Item = dict[str, Any]
 FAILURES = "failed"
 _PLAN = "plan"
 _RECORD_BYTES = 4 << 20
-_MOST_DIFFERENCES_SHOWN = 10
 
 
 @dataclass(frozen=True)
@@ -30,7 +30,7 @@ class Batch:
 
     @property
     def stream(self) -> str:
-        return f"batch-{self.number:05d}"
+        return batch_stream(self.number)
 
     @property
     def item_numbers(self) -> str:
@@ -160,18 +160,16 @@ def _refusal(url: str, planned: list[Item], items: Sequence[Item]) -> str:
     changed = sorted((old for old in planned if _differs(old, items)), key=lambda old: old["index"])
     still_there = [old for old in changed if old["index"] < len(items)]
     lines = [
-        f"  item {old['index']}, {key}: was {shown(old, key)}, now {shown(new, key)}"
-        for old in still_there[:_MOST_DIFFERENCES_SHOWN]
+        f"item {old['index']}, {key}: was {shown(old, key)}, now {shown(new, key)}"
+        for old in still_there
         for new in [items[old["index"]]]
         for key in {**old, **new}
         if old.get(key) != new.get(key)
     ]
-    if len(still_there) > _MOST_DIFFERENCES_SHOWN:
-        lines.append(f"  and {len(still_there) - _MOST_DIFFERENCES_SHOWN} more items")
     if len(still_there) < len(changed):
-        lines.append(f"  count of items: was {changed[-1]['index'] + 1}, now {len(items)}")
+        lines.insert(0, f"count of items: was {changed[-1]['index'] + 1}, now {len(items)}")
     advice = (
         "Items can only be added at the end. Undo the change, give the job a new name, "
         f"or remove the old one with `stepsafe rm {shlex.quote(url)}`."
     )
-    return "\n".join([f"{url} was started with other items, and is untouched:", *lines, advice])
+    return f"{url} was started with other items, and is untouched:{some_lines(lines)}\n{advice}"

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import Any
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.generation.arguments import is_input_file
 from stepsafe.tasks.generation.reading import read_file
-from stepsafe.tasks.generation.rows import MOST_ITEMS, cell_value, clean_row, column_name
+from stepsafe.tasks.specs.arguments import is_input_file
+from stepsafe.tasks.specs.rows import MOST_ITEMS, cell_value, clean_row, column_name
 from stepsafe.tasks.text_files import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
 
 logger = logging.getLogger(__name__)

@@ -8,24 +8,21 @@ import logging
 import posixpath
 import re
 import unicodedata
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import some
 from stepsafe.tasks.recipes.folder import DataFolder
-from stepsafe.tasks.text_files import LineProblem, csv_records, decode, filled_lines, json_lines
-from stepsafe.tasks.training.wording import some
+from stepsafe.tasks.text_files import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _TABLES = ("metadata.jsonl", "metadata.csv")
 _EXAMPLE = '{"file_name": "a.jpg", "text": "..."}'
 _FILE_COLUMNS = ("filename", "file", "image", "path", "imagepath")
 _TEXT_COLUMNS = ("text", "caption", "prompt")
 _HEADER_WITHIN_LINES = 20
-
-Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 def read_captions(folder: DataFolder, images: list[str], default: str | None) -> dict[str, str]:
@@ -85,7 +82,7 @@ def _from_tables(folder: DataFolder, tables: list[str], images: list[str]) -> di
         except LineProblem as problem:
             raise BadInput(f"{folder.locate(table)}, {problem}") from None
         if strays:
-            log.warning("%s has captions for images that are not there: %s.", folder.locate(table), some(strays))
+            logger.warning("%s has captions for images that are not there: %s.", folder.locate(table), some(strays))
     return captions
 
 

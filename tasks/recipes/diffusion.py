@@ -12,15 +12,16 @@ from diffusers import ConsistencyModelPipeline, DDIMScheduler, DDPMScheduler, UN
 from diffusers.utils.torch_utils import randn_tensor
 from torch.nn.functional import mse_loss
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
+from stepsafe.storage.wording import suggestion
+from stepsafe.tasks.grid import grid_png
 from stepsafe.tasks.recipes import loop
 from stepsafe.tasks.recipes.base_model import BaseModel
-from stepsafe.tasks.recipes.grid import grid_png, publish_final_grid
 from stepsafe.tasks.recipes.images import MODES, ImageFiles, ImageFolder
-from stepsafe.tasks.recipes.packaging import unet_from
-from stepsafe.tasks.recipes.parameters import DiffusionParameters
+from stepsafe.tasks.specs.recipe_parameters import DiffusionParameters
 from stepsafe.tasks.training.run import Run
+from stepsafe.tasks.transfer.packaging import unet_from
 from stepsafe.tasks.transfer.selection import newest_weights
 
 _NEW_UNET = {"sample_size": 64, "block_out_channels": [128, 256, 256, 256]}
@@ -66,7 +67,7 @@ def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
     described = weights.metadata["pipeline"]
     unet = unet_from(described["unet"], weights.tensors).to(device)
     grid = _draw(unet, described["scheduler"], described["classes"], DiffusionParameters(**parameters))
-    return publish_final_grid(url, grid)
+    return loop.publish_final_grid(url, grid)
 
 
 def _build(job: Job, settings: DiffusionParameters, classes: int) -> tuple[Any, Any]:

@@ -14,10 +14,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.sealed import digest
+from stepsafe.storage.wording import some
 from stepsafe.tasks.recipes.captions import read_captions
 from stepsafe.tasks.recipes.folder import DataFolder
-from stepsafe.tasks.recipes.parameters import RecipeParameters
-from stepsafe.tasks.training.wording import some
+from stepsafe.tasks.specs.recipe_parameters import RecipeParameters
 
 # Pillow cannot read the last three unaided. They are listed so that they are named rather than passed over.
 SUFFIXES = (

@@ -12,11 +12,13 @@ import torch
 from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
+from stepsafe.storage.job import Job
 from stepsafe.tasks.recipes.images import ImageFolder
-from stepsafe.tasks.recipes.parameters import RecipeParameters
+from stepsafe.tasks.specs.recipe_parameters import RecipeParameters
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.transfer.weights import DTYPES
 
+_FINAL_GRID = "outputs/samples.png"
 Loss = Callable[[torch.nn.Module, dict[str, Any]], torch.Tensor]
 
 
@@ -103,6 +105,11 @@ def denoising_target(scheduler: Any, clean: torch.Tensor, noise: torch.Tensor, t
         velocity: torch.Tensor = scheduler.get_velocity(clean, noise, timesteps)
         return velocity
     return clean if scheduler.config.prediction_type == "sample" else noise
+
+
+def publish_final_grid(url: str, png: bytes) -> list[str]:
+    Job(url).files.publish(_FINAL_GRID, png)
+    return [_FINAL_GRID]
 
 
 def grid_path(step: int) -> str:

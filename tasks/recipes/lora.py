@@ -15,17 +15,17 @@ from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.sealed import json_digest
+from stepsafe.tasks.grid import grid_png
 from stepsafe.tasks.recipes import loop
 from stepsafe.tasks.recipes.base_model import BaseModel
 from stepsafe.tasks.recipes.families import FAMILIES, Embeddings, StableDiffusion
-from stepsafe.tasks.recipes.grid import grid_png, publish_final_grid
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
-from stepsafe.tasks.recipes.parameters import LoraParameters
+from stepsafe.tasks.specs.recipe_parameters import LoraParameters
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.transfer.selection import newest_weights
 from stepsafe.tasks.transfer.weights import DTYPES
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _TEXT_PARTS = ("text_encoder", "text_encoder_2", "tokenizer", "tokenizer_2")
 _DEFAULT_SAMPLES = 4
@@ -85,7 +85,7 @@ def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
         for name, tensor in weights.tensors.items():
             entries[name].copy_(tensor)
         tuning.denoiser.to(device).eval()
-        return publish_final_grid(url, tuning.draw(texts, prompts))
+        return loop.publish_final_grid(url, tuning.draw(texts, prompts))
 
 
 def _adapter_config(settings: LoraParameters) -> dict[str, Any]:
@@ -122,7 +122,7 @@ class _Texts:
         missing = [each for each in dict.fromkeys(wanted) if self._name(*each) not in cached]
         if not missing:
             return
-        log.info("Encoding %d captions.", len(missing))
+        logger.info("Encoding %d captions.", len(missing))
         kind = _family_of(self._base)
         family = kind(self._base.load(self._dtype, without=(kind.denoiser, "vae")).to(self._device))
         for prompt, guided in missing:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import suggestion
 
 _DENOISER = re.compile(r"(^|_)(unet|transformer|controlnet|prior|decoder)(_|\d|$)")
 _NOT_A_DENOISER = re.compile(r"encoder|tokenizer|processor")

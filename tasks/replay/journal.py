@@ -16,7 +16,9 @@ from typing import TYPE_CHECKING, Any
 
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.job import Job
+from stepsafe.storage.status import SIDE_STREAM_SUFFIX
 from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.stream import MAIN
 
 if TYPE_CHECKING:
     from stepsafe.storage.checkpoint import Checkpoint
@@ -38,10 +40,10 @@ class Journal:
     def __init__(self, job: Job, stream: str, closing: ExitStack | None = None) -> None:
         """Read-only, unless `Journal.claim` made it."""
         self._store = CheckpointStore(job, stream=stream)
-        self._states = CheckpointStore(job, stream=f"{stream}-state")
+        self._states = CheckpointStore(job, stream=stream + SIDE_STREAM_SUFFIX)
         self._closing = closing
         self._state_writer: Writer | None = None
-        self.where = job.url if stream == "main" else f"{job.url} ({stream})"
+        self.where = job.url if stream == MAIN else f"{job.url} ({stream})"
         self.writer = closing.enter_context(self._store.writer()) if closing else None
         self._entries: list[Entry] = list(self.writer.history if self.writer else self._store.history())
         self._length = len(self._entries)

@@ -23,9 +23,9 @@ from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.model_state import ModelState
 from stepsafe.tasks.replay.packing import Unstorable
 from stepsafe.tasks.replay.patches import intercepted
-from stepsafe.tasks.replay.pausing import paused
 from stepsafe.tasks.replay.playback import Playback
 from stepsafe.tasks.replay.recording import Recording
+from stepsafe.tasks.stopping import paused
 
 logger = logging.getLogger(__name__)
 

@@ -14,6 +14,7 @@ from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.stream import MAIN
 from stepsafe.tasks.cadence import Cadence
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.replay.components import Parts
@@ -21,12 +22,9 @@ from stepsafe.tasks.replay.digests import describe, find, tensor_hash
 from stepsafe.tasks.replay.fingerprint import fingerprint
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.loop import Controls, Loop
-from stepsafe.tasks.replay.pausing import paused
-from stepsafe.tasks.stopping import Limits, graceful_stop, signalled
+from stepsafe.tasks.stopping import Limits, graceful_stop, paused, signalled
 
 logger = logging.getLogger(__name__)
-
-_STREAM = "main"
 
 
 def resumable(
@@ -63,8 +61,8 @@ def resumable(
         if history and history[-1].final:
             with suppress(JournalCut):  # damaged, so there is work to do after all
                 quiet = Controls(Cadence(), lambda _: None, on_step=lambda _: None, on_resume=lambda _: None)
-                return Loop(pipeline, parts, Journal(job, _STREAM), quiet).run(args, kwargs)
-        with graceful_stop(), Attempt.begin(job) as attempt, Journal.claim(job, _STREAM) as journal:
+                return Loop(pipeline, parts, Journal(job, MAIN), quiet).run(args, kwargs)
+        with graceful_stop(), Attempt.begin(job) as attempt, Journal.claim(job, MAIN) as journal:
             loop = Loop(pipeline, parts, journal, _controls(job, attempt, Limits(max_steps), every_steps))
             output = loop.run(args, kwargs)
             loop.finish()

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, ModelWrapValidatorHandler, mo
 from pydantic_core import PydanticCustomError
 
 from stepsafe.storage.backends import default_store
-from stepsafe.storage.errors import suggestion
+from stepsafe.storage.wording import suggestion
 from stepsafe.tasks.specs.values import (
     Device,
     Duration,
@@ -17,20 +17,7 @@ from stepsafe.tasks.specs.values import (
     Share,
     TimeOfDay,
     absolute_location,
-    resolve_location,
 )
-
-__all__ = [
-    "BudgetSpec",
-    "CheckpointSpec",
-    "Device",
-    "Duration",
-    "JobSpec",
-    "Location",
-    "ResourcesSpec",
-    "Spec",
-    "resolve_location",
-]
 
 
 def _key_error(key: Any, problem: str) -> PydanticCustomError:

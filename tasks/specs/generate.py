@@ -9,21 +9,17 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.generation.arguments import with_inputs_located
-from stepsafe.tasks.generation.class_names import check_class_name
-from stepsafe.tasks.generation.rows import LARGEST_SEED, MOST_ITEMS, clean_row
-from stepsafe.tasks.specs.base import CheckpointSpec, Device, JobSpec, ResourcesSpec, Spec, resolve_location
-from stepsafe.tasks.specs.values import absolute_location
+from stepsafe.tasks.specs.arguments import with_inputs_located
+from stepsafe.tasks.specs.base import CheckpointSpec, JobSpec, ResourcesSpec, Spec
+from stepsafe.tasks.specs.class_names import check_class_name
+from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row
+from stepsafe.tasks.specs.values import Device, absolute_location, as_keyword, as_list, job_folder, resolve_location
 from stepsafe.tasks.user_code import split_reference
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # These may change between runs. vae_tiling is the cure for a decode that runs out of memory, so it has its own rule.
 _NOT_DEFINING = {"kind", "name", "store", "retries", "budget", "checkpoint", "resources", "keep_steps"}
 _NOT_DEFINING |= {"on_new_device", "denoisers", "vae_tiling", "count", "prompts"}
-
-
-def _word(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
 
 
 def _dtype(value: Any) -> Any:
@@ -33,10 +29,6 @@ def _dtype(value: Any) -> Any:
     if (name := _DTYPES.get(name, name)) not in ("auto", *_DTYPES.values()):
         raise ValueError(f'"{str(value)[:40]}" is not a dtype. Use auto, float32, float16 or bfloat16')
     return name
-
-
-def _listed(value: Any) -> Any:
-    return value if isinstance(value, list) else [] if value is None else [value]
 
 
 def _pipeline(text: str, info: ValidationInfo) -> str:
@@ -54,13 +46,13 @@ def _devices(value: Any) -> Any:
         return [f"cuda:{index}" for index in range(value)]
     if isinstance(value, list) and value:
         return [f"cuda:{each}" if isinstance(each, int) else each for each in value]
-    if value is None or _word(value) == "all":
-        return _word(value)
+    if value is None or as_keyword(value) == "all":
+        return as_keyword(value)
     raise ValueError("write all, a number of GPUs, or a list such as [cuda:0, cuda:2]")
 
 
 Source = Annotated[str, Field(min_length=1), AfterValidator(resolve_location)]
-Names = Annotated[list[str], BeforeValidator(_listed)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
 Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
 
@@ -87,7 +79,7 @@ class GenerateResources(ResourcesSpec):
         description="Run one process on each of these: all, a number of GPUs, or a list such as [cuda:0, cuda:2].",
     )
     workers: int = Field(default=1, gt=0, le=200, description="Split a deployed job over this many flow runs.")
-    offload: Annotated[Literal["model", "group", "sequential"] | None, BeforeValidator(_word)] = Field(
+    offload: Annotated[Literal["model", "group", "sequential"] | None, BeforeValidator(as_keyword)] = Field(
         default=None, description="Keep weights in main memory until needed. model is fastest; sequential saves most."
     )
 
@@ -131,7 +123,7 @@ class GenerateJob(JobSpec):
     fps: float | None = Field(None, ge=0.1, le=1000, description="A video's frame rate. Default: the model's, or 16.")
     denoisers: Names = Field(default_factory=list, description="Models with unusual names that run at every step.")
     keep_steps: bool = Field(False, description="Keep every step's latents once a batch has finished.")
-    on_new_device: Annotated[Literal["continue", "redo"], BeforeValidator(_word)] = Field(
+    on_new_device: Annotated[Literal["continue", "redo"], BeforeValidator(as_keyword)] = Field(
         "continue", description="For a batch begun on other hardware or libraries: go on inexactly, or start it again."
     )
     checkpoint: GenerateCheckpoints = Field(default_factory=GenerateCheckpoints, description="How often to save.")
@@ -140,12 +132,12 @@ class GenerateJob(JobSpec):
     @field_validator("lora", mode="before")
     @classmethod
     def _lora_shorthand(cls, value: Any) -> Any:
-        return [{"source": each} if isinstance(each, str) else each for each in _listed(value)]
+        return [{"source": each} if isinstance(each, str) else each for each in as_list(value)]
 
     @field_validator("arguments")
     @classmethod
     def _check_arguments(cls, value: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
-        return with_inputs_located(value, _folder(info))
+        return with_inputs_located(value, job_folder(info))
 
     @field_validator("prompts", mode="before")
     @classmethod
@@ -153,10 +145,10 @@ class GenerateJob(JobSpec):
         if isinstance(value, str):
             if not re.search(r"\.(txt|csv|tsv|jsonl|ndjson)$", value.strip(), re.IGNORECASE):
                 raise ValueError("name a .txt, .csv, .tsv or .jsonl file, or give a list: [a fox in snow]")
-            return absolute_location(value, _folder(info))
+            return absolute_location(value, job_folder(info))
         if value is not None and not (isinstance(value, list) and value):
             raise ValueError("give a list with at least one prompt, or the name of a file")
-        return value and [_inline_row(number, row, _folder(info)) for number, row in enumerate(value, 1)]
+        return value and [_inline_row(number, row, job_folder(info)) for number, row in enumerate(value, 1)]
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -177,10 +169,6 @@ class GenerateJob(JobSpec):
         """What may not change between runs, the items aside. A worker gets the builder's file in another folder."""
         defining = self.model_dump(mode="json", exclude=_NOT_DEFINING)
         return {**defining, "pipeline": self.pipeline and os.path.basename(self.pipeline)}
-
-
-def _folder(info: ValidationInfo) -> str:
-    return str((info.context or {}).get("folder", "."))
 
 
 def _inline_row(number: int, row: Any, folder: str) -> Any:

@@ -12,7 +12,8 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from stepsafe.storage.backends import default_store
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import suggestion
 from stepsafe.tasks.specs.base import JobSpec
 from stepsafe.tasks.specs.documents import MAX_DEPTH, KeyPath, Malformed, parse_yaml, read_document
 from stepsafe.tasks.specs.values import absolute_location, refuse_credentials

@@ -10,8 +10,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from stepsafe.tasks.recipes import BUILT_IN
 from stepsafe.tasks.specs.job_file import KINDS, spec_class
+from stepsafe.tasks.specs.recipes import BUILT_IN
 
 _STARTERS: dict[str, dict[str, Any]] = {
     "generate": {

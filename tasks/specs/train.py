@@ -7,26 +7,26 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationInfo, field_validator, model_validator
 
-from stepsafe.storage.errors import BadInput, suggestion
-from stepsafe.tasks.recipes import BUILT_IN
-from stepsafe.tasks.specs.base import CheckpointSpec, Duration, JobSpec, Location, ResourcesSpec, Spec, resolve_location
-from stepsafe.tasks.specs.values import refuse_credentials
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import suggestion
+from stepsafe.tasks.specs.base import CheckpointSpec, JobSpec, ResourcesSpec, Spec
+from stepsafe.tasks.specs.recipes import BUILT_IN
+from stepsafe.tasks.specs.values import (
+    Duration,
+    Location,
+    as_keyword,
+    as_list,
+    refuse_credentials,
+    resolve_location,
+)
 from stepsafe.tasks.user_code import split_reference
 
 _FREE_IN_USERS_RECIPES = ("total_steps", "workers")
 
 
-def _lower(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value or []
-
-
 class KeepBest(Spec):
     metric: str = Field(description="A name given to run.log, such as loss.")
-    mode: Annotated[Literal["min", "max"], BeforeValidator(_lower)] = Field(
+    mode: Annotated[Literal["min", "max"], BeforeValidator(as_keyword)] = Field(
         default="min", description="Which end is best."
     )
     count: int = Field(default=1, gt=0, description="How many to keep.")
@@ -56,7 +56,7 @@ class TrainCheckpoints(CheckpointSpec):
 
 class TrainResources(ResourcesSpec):
     processes: int = Field(default=1, gt=0, le=64, description="How many processes train together, one for each GPU.")
-    strategy: Annotated[Literal["ddp", "fsdp"], BeforeValidator(_lower)] = Field(
+    strategy: Annotated[Literal["ddp", "fsdp"], BeforeValidator(as_keyword)] = Field(
         default="ddp", description="ddp gives every process the whole model; fsdp gives each a share of it."
     )
     rank_timeout: Duration = Field(default=600, description="How long processes wait for one that hangs.")
@@ -99,7 +99,7 @@ class TrainJob(JobSpec):
     checkpoint: TrainCheckpoints = Field(default_factory=TrainCheckpoints, description="When to save, what to keep.")
     resources: TrainResources = Field(default_factory=TrainResources, description="Where the work runs.")
     trackers: Annotated[
-        list[Annotated[Literal["tensorboard", "wandb"], BeforeValidator(_lower)]], BeforeValidator(_listed)
+        list[Annotated[Literal["tensorboard", "wandb"], BeforeValidator(as_keyword)]], BeforeValidator(as_list)
     ] = Field(default_factory=list, description="Where committed metrics also go.")
     mapping: dict[str, str] = Field(
         default_factory=dict, description="To go on from an imported checkpoint: its keys, each with a tracked name."

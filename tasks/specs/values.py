@@ -24,6 +24,15 @@ _PASSWORD = re.compile(r"://[^/\s@:]*:[^/\s@]*@|://[^/\s@:]+:(?!\d+(?:/|$))[^\s@
 _SIGNED = re.compile(r"://\S*[?&](sig|signature|x-amz-signature|x-goog-signature|token|password)=", re.IGNORECASE)
 
 
+def as_keyword(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def as_list(value: Any) -> Any:
+    """One value may stand for a list of one."""
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
 def _name(value: Any) -> Any:
     if isinstance(value, int | datetime.date) and not isinstance(value, bool):
         value = str(value)
@@ -109,13 +118,13 @@ def absolute_location(text: str, folder: str | Path = ".") -> str:
     return os.path.abspath(os.path.join(folder, os.path.expanduser(text)))
 
 
-def _folder(info: ValidationInfo) -> str | Path:
-    folder: str | Path = (info.context or {}).get("folder", ".")
-    return folder
+def job_folder(info: ValidationInfo) -> str:
+    """Where relative paths start."""
+    return str((info.context or {}).get("folder", "."))
 
 
 def _location(text: str, info: ValidationInfo) -> str:
-    return absolute_location(text, _folder(info))
+    return absolute_location(text, job_folder(info))
 
 
 def resolve_location(text: str, info: ValidationInfo) -> str:
@@ -124,7 +133,7 @@ def resolve_location(text: str, info: ValidationInfo) -> str:
     text = refuse_credentials(text.strip())
     path = re.sub(r"(?<=\.py):[\w.]+$|@\d+$", "", text)
     is_path = path.startswith(("/", "~", "./", "../")) or path.endswith(".py")
-    if path and (is_path or "://" in path or os.path.exists(os.path.join(_folder(info), path))):
+    if path and (is_path or "://" in path or os.path.exists(os.path.join(job_folder(info), path))):
         return _location(path, info) + text[len(path) :]
     return text
 

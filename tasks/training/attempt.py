@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import Any
 
 from stepsafe.storage.attempt_records import read_attempts
-from stepsafe.storage.errors import BadInput, JobFailed, suggestion
+from stepsafe.storage.errors import BadInput, JobFailed
 from stepsafe.storage.job import Job
+from stepsafe.storage.wording import suggestion
 from stepsafe.tasks.budget import limits_for
 from stepsafe.tasks.devices import resolve_device
-from stepsafe.tasks.recipes import BUILT_IN
 from stepsafe.tasks.specs.job_file import validate
+from stepsafe.tasks.specs.recipes import BUILT_IN
 from stepsafe.tasks.specs.train import TrainJob
 from stepsafe.tasks.training.bookkeeping import record_early_failure
 from stepsafe.tasks.training.options import Options
@@ -21,7 +22,7 @@ from stepsafe.tasks.training.resuming import require_import
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.user_code import load_function, source_hash
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class JobRun(Run):
@@ -92,6 +93,6 @@ def _check_call(function: Callable[..., Any], spec: TrainJob) -> None:
 def _report_mended_source(job: Job, recipe: str, source: str | None) -> None:
     hashed = [attempt for attempt in read_attempts(job, settle=False) if attempt.details.get("recipe_hash")]
     if hashed and hashed[-1].details["recipe_hash"] != source:
-        log.warning(
+        logger.warning(
             "The source of %s has changed since attempt %d. Going on with the new one.", recipe, hashed[-1].number
         )

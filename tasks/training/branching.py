@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from stepsafe.storage import Checkpoint, CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
-from stepsafe.storage.errors import BadInput, Paused, suggestion
+from stepsafe.storage.errors import BadInput, Paused
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import JOB_FILE, Identity, Job
+from stepsafe.storage.metrics_log import Row
 from stepsafe.storage.pins import pinned
-from stepsafe.tasks.recipes import BUILT_IN
+from stepsafe.storage.wording import suggestion
 from stepsafe.tasks.specs.job_file import apply_override, validate
+from stepsafe.tasks.specs.recipes import BUILT_IN
 from stepsafe.tasks.specs.train import TrainJob
-from stepsafe.tasks.training.metrics import Row
 from stepsafe.tasks.training.notes import RANKS, Notes
 from stepsafe.tasks.training.trackers import MetricCopies
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import dotted
 from stepsafe.tasks.training.members import (
     GENERATORS,
     GeneratorMember,
@@ -22,7 +23,6 @@ from stepsafe.tasks.training.members import (
     TensorMember,
 )
 from stepsafe.tasks.training.optimizers import OptimizerMember
-from stepsafe.tasks.training.wording import dotted
 from stepsafe.tasks.training.wrappers import without_accelerate
 
 _PLAIN = (numbers.Number, str, bytes, np.generic, set, frozenset, type(None))

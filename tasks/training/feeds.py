@@ -19,7 +19,7 @@ from stepsafe.tasks.generators import derive_seed, seed_host_generators
 from stepsafe.tasks.training.batching import Batching
 from stepsafe.tasks.training.order import Catalogue, Position, SampleOrder
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 _Request = list[tuple[int | str, int]]  # the key and the seed of each sample in a batch
 _END = object()
@@ -153,14 +153,14 @@ class StreamFeed(Feed):
     def start(self, saved: Mapping[str, Any] | None, consumed: int, batches: int) -> None:
         data = self._batching.data
         if self._batching.workers:
-            log.warning("workers= is not used: an iterable data set keeps its order only if one process reads it.")
+            logger.warning("workers= is not used: an iterable data set keeps its order only if one process reads it.")
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         if saved is not None and self._stateful and "stream" in saved:
             self._open(Position(saved["epoch"], saved["offset"]), saved["stream"])
             return
         skipped = consumed if saved is None else saved["offset"]
         if skipped or not self._stateful:
-            log.warning(
+            logger.warning(
                 "%s has no saved position, so resuming reads the epoch's samples again and drops them (%d now), and is "
                 "exact only if they come in the same order. Give it state_dict and load_state_dict to avoid that.",
                 type(data).__name__,

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
+from stepsafe.storage.wording import dotted
 from stepsafe.tasks.training.members import Path
 from stepsafe.tasks.training.tracked import Tracked
-from stepsafe.tasks.training.wording import dotted
+from stepsafe.tasks.transfer.contents import is_array, leaves
 
 
 def non_finite_weights(tracked: Tracked) -> list[str]:
@@ -19,7 +19,7 @@ def non_finite_weights(tracked: Tracked) -> list[str]:
 
     With no torch weights, as under JAX, nothing tells which are trained, and every array counts.
     """
-    weights: dict[Path, Any] = {**tracked.trained()} or dict(_arrays((), tracked.state()))
+    weights: dict[Path, Any] = {**tracked.trained()} or _float_arrays(tracked.state())
     broken = [path for path, value in weights.items() if isinstance(value, np.ndarray) and not np.isfinite(value).all()]
     by_device: dict[torch.device, dict[Path, torch.Tensor]] = defaultdict(dict)
     for path, value in weights.items():
@@ -33,9 +33,5 @@ def non_finite_weights(tracked: Tracked) -> list[str]:
     return [dotted(path) for path in broken]
 
 
-def _arrays(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
-    if isinstance(value, Mapping | list | tuple):
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _arrays((*path, key), item)
-    elif isinstance(value, torch.Tensor | np.ndarray) and value.ndim and "float" in str(value.dtype):
-        yield path, value
+def _float_arrays(state: Any) -> dict[Path, Any]:
+    return {path: each for path, each in leaves(state) if is_array(each) and each.ndim and "float" in str(each.dtype)}

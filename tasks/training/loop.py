@@ -28,7 +28,7 @@ from stepsafe.tasks.training.step import Step
 from stepsafe.tasks.training.trackers import available_trackers
 from stepsafe.tasks.training.wrappers import is_compiled
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Loop:
@@ -118,9 +118,9 @@ class Loop:
     def _adjust(self, origin: Origin, notes: Notes) -> None:
         warnings = resuming.apply_changes(origin, notes, self._tracked)
         if self._ranks.rank == 0:
-            log.info("Resuming %s from step %d of %d.", self._store.url, self.completed, notes.total_steps)
+            logger.info("Resuming %s from step %d of %d.", self._store.url, self.completed, notes.total_steps)
             for warning in (*warnings, *resuming.inexactness(origin, notes, self._tracked)):
-                log.warning("%s", warning)
+                logger.warning("%s", warning)
 
     def _notes(self, total: int, batching: Batching | None) -> Notes:
         tracked = self._tracked
@@ -153,7 +153,7 @@ class Loop:
         if not origin.entry.final or notes.total_steps > origin.notes.total_steps:
             return False
         if self._ranks.rank == 0:
-            log.info("%s finished at step %d, and has nothing left to do.", url, origin.entry.step)
+            logger.info("%s finished at step %d, and has nothing left to do.", url, origin.entry.step)
             complete_views(self._store, origin.entry, self._trackers)
         return True
 
@@ -172,7 +172,7 @@ class Loop:
             yield step
             self._in_step, self.completed = False, index + 1
             if index == first and step._weight != 1 and not step._weight_read and self._ranks.rank == 0:
-                log.warning(
+                logger.warning(
                     "The ranks' shares of a batch are unequal. Multiply the loss by step.weight to even that out."
                 )
             session.after_step(self.completed)

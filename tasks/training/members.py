@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from stepsafe.tasks.training.wording import dotted
+from stepsafe.storage.wording import dotted
 from stepsafe.tasks.training.wrappers import plain_key
 
 Path = tuple[Any, ...]
+# Kinds that training can go on without, though not exactly.
+DISPENSABLE = ("optimizer", "scheduler", "scaler")
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 

@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from stepsafe.storage.errors import BadInput
-
-Row = dict[str, Any]
+from stepsafe.storage.metrics_log import Row
 
 # Reading a value from a GPU waits for all queued work, so values stay there until this many have gathered.
 _MOST_UNREAD = 256

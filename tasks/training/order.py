@@ -14,10 +14,10 @@ import numpy as np
 import torch
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import some
 from stepsafe.tasks.generators import derive_seed
-from stepsafe.tasks.training.wording import some
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 class Position(NamedTuple):
@@ -103,14 +103,14 @@ class SampleOrder:
 def _report_changes(old: Catalogue, new: Catalogue, joining: int) -> None:
     if old.listing is None or new.listing is None:
         fate = f"The new ones join in epoch {joining}" if new.size > old.size else "The missing ones are left out"
-        log.warning("The data set had %d samples and now has %d. %s.", old.size, new.size, fate)
+        logger.warning("The data set had %d samples and now has %d. %s.", old.size, new.size, fate)
         return
     added = [name for name in new.listing if name not in old.listing]
     deleted = [name for name in old.listing if name not in new.listing]
     edited = [name for name, mark in new.listing.items() if old.listing.get(name, mark) != mark]
     if added:
-        log.info("Added to the data, and joining in epoch %d: %s.", joining, some(added))
+        logger.info("Added to the data, and joining in epoch %d: %s.", joining, some(added))
     if deleted:
-        log.warning("Deleted from the data since the last checkpoint, and left out from here on: %s.", some(deleted))
+        logger.warning("Deleted from the data since the last checkpoint, and left out from here on: %s.", some(deleted))
     if edited:
-        log.warning("Edited since the last checkpoint, and used as they are now: %s.", some(edited))
+        logger.warning("Edited since the last checkpoint, and used as they are now: %s.", some(edited))

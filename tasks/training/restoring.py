@@ -12,13 +12,13 @@ from stepsafe.storage.errors import CorruptCheckpoint, JobChanged
 from stepsafe.storage.history import Entry
 from stepsafe.storage.manifest import Manifest
 from stepsafe.storage.ranks import Ranks, newest_together
-from stepsafe.tasks.training.members import Mismatch, ModuleMember
+from stepsafe.storage.wording import some, titled_lines
+from stepsafe.tasks.training.adopt import adopt, average_of
+from stepsafe.tasks.training.members import DISPENSABLE, Mismatch, ModuleMember
 from stepsafe.tasks.training.notes import DATA, RANKS, Notes
 from stepsafe.tasks.training.optimizers import OptimizerMember
 from stepsafe.tasks.training.tracked import Tracked
-from stepsafe.tasks.training.wording import some
-
-DISPENSABLE = ("optimizer", "scheduler", "scaler")
+from stepsafe.tasks.transfer.contents import is_ema
 
 
 @dataclass(frozen=True)
@@ -69,8 +69,6 @@ class Restorer:
         outline = self._store.outline(entry).state
         origin = Origin(entry, manifest, Notes.of(manifest.metadata), outline if isinstance(outline, Mapping) else {})
         if origin.imported:
-            from stepsafe.tasks.transfer.adopt import adopt
-
             objects = {name: member.value for name, member in self._tracked.members.items()}
             adopt(self._store.read(entry), objects, self._mapping)
             self.origin = origin
@@ -103,13 +101,9 @@ class Restorer:
 
     def _restart_averages(self, absent: list[str]) -> None:
         """As built, a moving average holds the weights from before training, not those just restored."""
-        if absent:
-            from stepsafe.tasks.transfer.adopt import average_of
-            from stepsafe.tasks.transfer.contents import is_ema
-
-            models = [each for each in self._tracked.leaves(ModuleMember) if each.path[0] not in absent]
-            for average in (self._tracked.members[name] for name in absent if is_ema(name) and models):
-                average.load(average_of(average, models))
+        models = [each for each in self._tracked.leaves(ModuleMember) if each.path[0] not in absent]
+        for average in (self._tracked.members[name] for name in absent if is_ema(name) and models):
+            average.load(average_of(average, models))
 
     def _unclaimed(self, origin: Origin) -> list[str]:
         return [name for name in origin.outline if name not in (*self._tracked.members, DATA, RANKS)]
@@ -134,7 +128,7 @@ class Restorer:
             "Unexpected in the checkpoint": mismatch.unexpected,
             "Different": mismatch.different,
         }
-        if lines := "".join(f"\n  {title}: {some(names)}" for title, names in problems.items() if names):
+        if lines := titled_lines(problems):
             url = self._store.job.url
             raise JobChanged(
                 f"What is tracked does not match step {origin.entry.step} of {url}, which is untouched:{lines}\n"

@@ -9,13 +9,13 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.environment import describe_environment
 from stepsafe.storage.errors import BadInput, JobChanged
 from stepsafe.storage.job import Job
+from stepsafe.storage.wording import some, some_lines
 from stepsafe.tasks.training.members import ModuleMember
 from stepsafe.tasks.training.notes import BATCHES, RANKS, Notes
 from stepsafe.tasks.training.restoring import Origin
 from stepsafe.tasks.training.settings import Change, changes
 from stepsafe.tasks.training.tracked import Tracked
 from stepsafe.tasks.training.untracked import untracked_state
-from stepsafe.tasks.training.wording import some
 from stepsafe.tasks.training.wrappers import regroups_gradients
 
 _TUNED = ("optimizer", "scheduler")
@@ -47,9 +47,8 @@ def refuse_changes(url: str, origin: Origin, now: Notes, tracked: Tracked) -> No
     if now.total_steps < before.total_steps:
         refused.append(f"total_steps: was {before.total_steps}, now {now.total_steps}")
     if refused:
-        lines = "".join(f"\n  {line}" for line in refused[:10])
         raise JobChanged(
-            f"{url} was started with other settings, and is untouched:{lines}\n"
+            f"{url} was started with other settings, and is untouched:{some_lines(refused)}\n"
             "Undo the change, or go on from its checkpoint under a new name, where the new settings apply:\n"
             f"  {shlex.join(['stepsafe', 'fork', url, f'{url}-2'])}"
         )

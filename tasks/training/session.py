@@ -10,21 +10,22 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from stepsafe.storage.errors import JobFailed, Paused, PauseReason
+from stepsafe.storage.errors import JobFailed, PauseReason
+from stepsafe.storage.metrics_log import Row
 from stepsafe.storage.sharding import open_writer
+from stepsafe.storage.wording import some
+from stepsafe.tasks.stopping import paused
 from stepsafe.tasks.training.bookkeeping import Bookkeeping
 from stepsafe.tasks.training.context import Context
 from stepsafe.tasks.training.feeds import Feed
 from stepsafe.tasks.training.finite import non_finite_weights
-from stepsafe.tasks.training.metrics import Row, merge_ranks
+from stepsafe.tasks.training.metrics import merge_ranks
 from stepsafe.tasks.training.notes import DATA, RANKS, Notes
 from stepsafe.tasks.training.rank_state import differing, own_state
 from stepsafe.tasks.training.restoring import Origin
-from stepsafe.tasks.training.wording import some
 
 # In rising order, so that the highest over the ranks is the most urgent.
 _REASONS: list[PauseReason | None] = [None, "budget", "stop", "signal"]
-_BECAUSE = {"budget": "its budget is spent", "stop": "it was asked to stop", "signal": "of a signal"}
 
 
 class Session:
@@ -95,8 +96,7 @@ class Session:
     def _pause(self, step: int, reason: PauseReason | None) -> None:
         if reason is not None:
             self.writer.wait()
-            message = f"{self._url} paused at step {step} of {self._notes.total_steps} because {_BECAUSE[reason]}."
-            raise Paused(f"{message} Run it again to go on.", completed_steps=step, reason=reason)
+            raise paused(self._url, step, reason, self._notes.total_steps)
 
     def _save(self, step: int, final: bool = False) -> None:
         began = time.perf_counter()

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import dotted, suggestion
 from stepsafe.tasks.training.containers import member_for
 from stepsafe.tasks.training.members import Member, ModuleMember, Path, TensorMember
 from stepsafe.tasks.training.optimizers import OptimizerMember
 from stepsafe.tasks.training.settings import FreshSettings
-from stepsafe.tasks.training.wording import dotted
 
 Selector = str | torch.Tensor | nn.Module
 M = TypeVar("M", bound=Member)

@@ -13,11 +13,12 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
-from stepsafe.tasks.training.metrics import Row
+from stepsafe.storage.metrics_log import Row
+from stepsafe.storage.wording import suggestion
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # A copy rests this many times as long as its last update took, so that a long history is not rewritten at every save.
 _REST = 20
@@ -126,7 +127,7 @@ class WeightsAndBiases(Copy):
         self._next = (self.job.records.hint(self._RECORD) or {"next": 0})["next"] if run.offline else run.step
         self._run = run
         if self._next > newest + 1:
-            log.warning(
+            logger.warning(
                 "W&B cannot go back: it keeps its steps up to %d, and gets new ones after that.", self._next - 1
             )
 
@@ -149,7 +150,7 @@ def available_trackers(names: Sequence[str]) -> list[type[Copy]]:
                 importlib.import_module(module)
             found.append(_TRACKERS[name])
         except Exception as error:
-            log.warning("No metrics go to %s (%s). Install stepsafe's `%s` extra.", name, error, name)
+            logger.warning("No metrics go to %s (%s). Install stepsafe's `%s` extra.", name, error, name)
     return found
 
 
@@ -187,7 +188,7 @@ class _Follower(threading.Thread):
                     self.copy.close()
             except Exception as error:
                 if not self._warned:
-                    log.warning("%s could not be updated: %s. It is tried again later.", self.copy.title, error)
+                    logger.warning("%s could not be updated: %s. It is tried again later.", self.copy.title, error)
                 self._warned = True
             if self._closing.wait(_REST * (time.monotonic() - began)):
                 self._changed.set()
@@ -211,4 +212,4 @@ class MetricCopies:
         for follower in self._followers:
             follower.join(max(0, deadline - time.monotonic()))
             if follower.is_alive():
-                log.warning("%s did not take its last metrics within %d s.", follower.copy.title, _CLOSING_SECONDS)
+                logger.warning("%s did not take its last metrics within %d s.", follower.copy.title, _CLOSING_SECONDS)

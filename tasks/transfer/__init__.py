@@ -1,1 +1,1 @@
-"""Moving checkpoints in and out: export, import and mirrors."""
+"""Moving weights in and out: models, export, import and mirrors."""

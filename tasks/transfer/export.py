@@ -15,8 +15,8 @@ import torch
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
-from stepsafe.tasks.recipes.packaging import LORA_FILE, lora_header, lora_tensors, write_pipeline
 from stepsafe.tasks.transfer.hub import HubUpload, on_hub
+from stepsafe.tasks.transfer.packaging import LORA_FILE, lora_header, lora_tensors, write_pipeline
 from stepsafe.tasks.transfer.selection import Choice, Weights, read_weights
 from stepsafe.tasks.transfer.weights import DTYPES, write_weights
 

@@ -17,7 +17,7 @@ from stepsafe.tasks.transfer.formats import Incomplete, read_json
 from stepsafe.tasks.transfer.layouts import Foreign, find_checkpoint
 from stepsafe.tasks.transfer.sources import open_source
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # Run and the recipes give these keys of the metadata a meaning.
 _RESERVED = ("run", "trainable", "pipeline", "lora")
@@ -86,7 +86,7 @@ def _metrics_beside(found: Foreign) -> Any:
     try:
         return None if file is None else read_json(file)
     except Incomplete as error:
-        log.warning("The metrics were left out: %s.", error)
+        logger.warning("The metrics were left out: %s.", error)
         return None
 
 

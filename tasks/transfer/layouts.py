@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import some_lines
 from stepsafe.tasks.transfer.contents import recorded_step
 from stepsafe.tasks.transfer.formats import Incomplete, read_file, read_json, read_orbax
 from stepsafe.tasks.transfer.sources import Source
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 # In order of preference, where one state was saved in several formats.
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".msgpack", ".pkl", ".pickle", ".tar")
@@ -44,10 +45,10 @@ def find_checkpoint(source: Source, step: int | None = None) -> Foreign:
     for found in _readable(candidates, step, problems):
         if step in (None, found.step):
             for problem in problems:
-                log.warning("Skipped a checkpoint: %s.", problem)
+                logger.warning("Skipped a checkpoint: %s.", problem)
             return found
     if problems:
-        raise BadInput(f"Nothing complete to import from {source}:" + "".join(f"\n  {text}" for text in problems))
+        raise BadInput(f"Nothing complete to import from {source}:{some_lines(problems)}")
     numbers = sorted({number for number, _ in candidates if number is not None})
     raise BadInput(f"{source} has no step {step}." + (f" It has {', '.join(map(str, numbers))}." if numbers else ""))
 

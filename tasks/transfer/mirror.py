@@ -10,15 +10,17 @@ import time
 from types import TracebackType
 from typing import Self
 
+from stepsafe.storage.claim import Claim
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError
 from stepsafe.storage.files import Bytes
 from stepsafe.storage.history import Listing
 from stepsafe.storage.job import JOB_FILE, Job
+from stepsafe.storage.pins import release_holds
 from stepsafe.storage.stream import Stream
 from stepsafe.tasks.transfer.hub import HubUpload, on_hub
 from stepsafe.tasks.transfer.replica import Copied, Memory, Update
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 HUB_INTERVAL_SECONDS = 300.0
 RETRY_SECONDS = 30.0
@@ -62,7 +64,7 @@ def mirror_quietly(job: Job, destination: str) -> None:
 
 
 def _warn(destination: str, error: Exception) -> None:
-    log.warning("The mirror %s is behind, and will catch up when it can. %s", destination, error)
+    logger.warning("The mirror %s is behind, and will catch up when it can. %s", destination, error)
 
 
 def restore_if_lost(job: Job, destination: str) -> None:
@@ -70,14 +72,14 @@ def restore_if_lost(job: Job, destination: str) -> None:
     copy = _target(job, destination)
     if job.identity() is not None or not _holds_job(copy, job):
         return
-    log.warning("%s is not in its store, so it is restored from the mirror %s.", job.url, copy.url)
+    logger.warning("%s is not in its store, so it is restored from the mirror %s.", job.url, copy.url)
     identity = copy.require()
     streams = [Stream(job, identity, name) for name in copy.streams()]
     if JOB_FILE not in job.files.list(identity.folder):
         for stream in streams:
             _discard_strays(stream, copy)
     for step, problem in Update(copy, job, _Restoring(job, streams)).run().damaged.items():
-        log.warning("Step %d could not be restored: %s.", step, problem)
+        logger.warning("Step %d could not be restored: %s.", step, problem)
 
 
 def _holds_job(copy: Job, job: Job) -> bool:
@@ -107,8 +109,7 @@ class _Restoring:
     def publish(self, path: str, data: Bytes) -> None:
         if path == JOB_FILE:
             for stream in self._streams:
-                highest = max((int(name) for name in self._files.list(stream.claims) if name.isdecimal()), default=0)
-                self._files.create(f"{stream.claims}/{highest + _UNSEEN_ATTEMPTS:06d}", os.urandom(16).hex().encode())
+                Claim.take(stream, skipping=_UNSEEN_ATTEMPTS)
         self._files.publish(path, data)
 
     def delete(self, path: str) -> None:
@@ -157,7 +158,8 @@ class Mirror:
 
     def _try_update(self) -> bool:
         try:
-            self._release_pins()
+            # An attempt that was killed while copying leaves its pin, which would keep that checkpoint for ever.
+            release_holds(Stream(self._job, self._job.require()), "mirror")
             _update(self._job, self._target, self._memory)
         except Exception as error:
             self._memory = Memory()  # what was sent may not have arrived
@@ -166,12 +168,6 @@ class Mirror:
             self._problem = type(error).__name__
             return False
         if self._problem is not None:
-            log.info("The mirror %s has caught up.", self._target.url)
+            logger.info("The mirror %s has caught up.", self._target.url)
         self._problem = None
         return True
-
-    def _release_pins(self) -> None:
-        """An attempt that was killed while copying leaves its pin, which would keep that checkpoint for ever."""
-        stream = Stream(self._job, self._job.require())
-        stale = (name for name in stream.files.list(stream.pins) if ".held-mirror-" in name)
-        stream.files.delete_all(f"{stream.pins}/{name}" for name in stale)

@@ -14,6 +14,7 @@ from stepsafe.storage.files import Bytes, is_temporary
 from stepsafe.storage.history import Entry, Listing, marker_name, position_of
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.manifest import is_view_path
+from stepsafe.storage.pins import lasting_pins
 from stepsafe.storage.sealed import digest, read_sealed, seal
 from stepsafe.storage.stream import Stream
 from stepsafe.tasks.transfer.hub import holding
@@ -176,7 +177,7 @@ class Update:
                     self._copied.damaged[entry.step], damaged = str(error), True
                 elif entry == history[-1]:
                     raise _Collected from None
-        pins = [name for name in stream.files.list(stream.pins) if name.endswith(".pin") and ".held-" not in name]
+        pins = lasting_pins(stream)
         self._send_missing(stream.pins, pins)
         obsolete = [f"{stream.pins}/{name}" for name in self._had[stream.pins] if name not in pins]
         if damaged or not kept:  # the copy's older checkpoints may be the only good ones

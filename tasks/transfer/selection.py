@@ -10,15 +10,15 @@ from typing import Any, Literal
 import torch
 
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
 from stepsafe.storage.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.selection import select_store
-from stepsafe.tasks.training.wording import dotted, some
+from stepsafe.storage.wording import dotted, some, suggestion
 from stepsafe.tasks.transfer.contents import as_tensor, is_array, is_ema, leaves, lookup
 from stepsafe.tasks.transfer.hub import holding
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 Tensors = dict[str, torch.Tensor]
 Which = Literal["ema", "raw"]

@@ -12,7 +12,7 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.files import Files
 from stepsafe.storage.job import Job
 from stepsafe.tasks.progress import listening
-from stepsafe.tasks.recipes import BUILT_IN
+from stepsafe.tasks.specs.recipes import BUILT_IN
 from stepsafe.tasks.transfer.contents import leaves
 from stepsafe.tasks.user_code import load_function
 from tests.generation import tiny

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 import stepsafe
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends import open_files
-from stepsafe.tasks.recipes.trained import trained_model
+from stepsafe.tasks.generation.trained import trained_model
 from tests.generation import tiny
 from tests.recipes.helpers import attempt, parameters_for
 from tests.support.command import invoke

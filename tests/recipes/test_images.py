@@ -15,7 +15,7 @@ from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import AttemptFailed
 from stepsafe.storage.files import Files
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
-from stepsafe.tasks.recipes.parameters import DiffusionParameters
+from stepsafe.tasks.specs.recipe_parameters import DiffusionParameters
 
 
 def png(colour):

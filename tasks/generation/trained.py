@@ -15,11 +15,11 @@ from huggingface_hub import cached_assets_path
 from stepsafe.storage import CheckpointStore, pins
 from stepsafe.storage.address import parse_address
 from stepsafe.storage.errors import BadInput, StoreError
-from stepsafe.storage.history import Entry
+from stepsafe.storage.history import Entry, position_of
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.tasks.transfer.hub import on_hub
 
-log = logging.getLogger(__name__)
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -67,17 +67,18 @@ def _choose(store: CheckpointStore, step: int | None) -> Entry:
         )
     entry = found[0]
     with contextlib.suppress(StoreError):  # a store that may only be read
-        held = (name for name in stream.files.list(stream.pins) if ".held-" not in name and name.endswith(".pin"))
-        if not on_hub(store.url) and not any(name.startswith(f"{entry.position.name}.") for name in held):
+        if not on_hub(store.url) and entry.position not in map(position_of, pins.lasting_pins(stream)):
             pins.pin(stream, entry)
-            log.info("Pinned %s, so that it is kept while training goes on.", shlex.quote(f"{store.url}@{entry.step}"))
+            logger.info(
+                "Pinned %s, so that it is kept while training goes on.", shlex.quote(f"{store.url}@{entry.step}")
+            )
     return entry
 
 
 def _exported(store: CheckpointStore, entry: Entry, folder: Path) -> dict[str, Any]:
     """Returns the checkpoint's metadata. Files appear whole, and the last one says that the folder is."""
-    from stepsafe.tasks.recipes.packaging import LORA_FILE
     from stepsafe.tasks.transfer.export import write_export
+    from stepsafe.tasks.transfer.packaging import LORA_FILE
     from stepsafe.tasks.transfer.selection import Choice, weights_at
 
     if not any((folder / name).exists() for name in ("model_index.json", LORA_FILE)):

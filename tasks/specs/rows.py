@@ -10,7 +10,7 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
-from stepsafe.tasks.generation.arguments import is_input_file, is_number, is_text, with_inputs_located
+from stepsafe.tasks.specs.arguments import is_input_file, is_number, is_text, with_inputs_located
 
 MOST_ITEMS = 1_000_000
 LONGEST_TEXT = 100_000

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from stepsafe.tasks.specs.base import Location, Spec, resolve_location
+from stepsafe.tasks.specs.base import Spec
+from stepsafe.tasks.specs.values import Location, resolve_location
 
 Model = Annotated[str, AfterValidator(resolve_location)]
 

@@ -7,7 +7,7 @@ import importlib.util
 import re
 from pathlib import Path
 
-from stepsafe.storage.errors import suggestion
+from stepsafe.storage.wording import suggestion
 
 
 @functools.cache

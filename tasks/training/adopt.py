@@ -10,20 +10,18 @@ import numpy as np
 import torch
 
 from stepsafe.storage import jax_state
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.wording import dotted, some, suggestion, titled_lines
 from stepsafe.tasks.training.containers import ContainerMember, member_for
-from stepsafe.tasks.training.members import GeneratorMember, Member, Mismatch, ModuleMember
+from stepsafe.tasks.training.holder import Holder
+from stepsafe.tasks.training.members import DISPENSABLE, GeneratorMember, Member, Mismatch, ModuleMember
 from stepsafe.tasks.training.optimizers import OptimizerMember
-from stepsafe.tasks.training.wording import dotted, some
 from stepsafe.tasks.transfer.contents import as_tensor, is_ema, lookup, unwrapped_names
-from stepsafe.tasks.transfer.holder import Holder
 
 if TYPE_CHECKING:
     from stepsafe.storage import Checkpoint
 
-log = logging.getLogger(__name__)
-
-_OPTIONAL_KINDS = ("optimizer", "scheduler", "scaler")
+logger = logging.getLogger(__name__)
 
 
 def adopt(checkpoint: Checkpoint, objects: Mapping[str, Any], mapping: Mapping[str, str] | None) -> None:
@@ -40,7 +38,7 @@ def adopt(checkpoint: Checkpoint, objects: Mapping[str, Any], mapping: Mapping[s
         adoption.plan(member_for((name,), value))
     adoption.check()
     adoption.load()
-    log.info(
+    logger.info(
         "Going on from step %d of %s, which lacks %s.",
         checkpoint.step,
         imported["source"],
@@ -83,7 +81,7 @@ class _Adoption:
         elif isinstance(member, ContainerMember):
             self._plan_container(member)
         elif saved is None or (isinstance(saved, Mapping) and not saved):
-            optional = member.kind in _OPTIONAL_KINDS or isinstance(member, GeneratorMember)
+            optional = member.kind in DISPENSABLE or isinstance(member, GeneratorMember)
             (self._fresh if optional else self._mismatch.missing).append(member.name)
         else:
             saved = self._module_state(member, saved) if isinstance(member, ModuleMember) else saved
@@ -142,8 +140,7 @@ class _Adoption:
             "In the import, and not tracked": self._mismatch.unexpected,
             "Different": self._mismatch.different,
         }
-        if any(problems.values()):
-            lines = "".join(f"\n  {title}: {some(names)}" for title, names in problems.items() if names)
+        if lines := titled_lines(problems):
             raise BadInput(
                 f"The tracked objects do not match the imported checkpoint.{lines}\n"
                 f"The import holds: {some(self._source.keys())}. "
@@ -161,9 +158,11 @@ class _Adoption:
         for member, state in averages:
             member.load(state)
         for name in (*self._from_weights, *(member.name for member in self._averages)):
-            log.warning('The import has no moving average for "%s", which starts from the weights.', name)
+            logger.warning('The import has no moving average for "%s", which starts from the weights.', name)
         if self._fresh:
-            log.warning("The import has nothing for %s. They start as built, so this is not exact.", some(self._fresh))
+            logger.warning(
+                "The import has nothing for %s. They start as built, so this is not exact.", some(self._fresh)
+            )
 
 
 def _like(entry: Any, value: Any) -> Any:

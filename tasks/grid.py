@@ -8,9 +8,6 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from stepsafe.storage.job import Job
-
-_FINAL_GRID = "outputs/samples.png"
 _SMALLEST_TILE = 64
 _GAP = 4
 
@@ -29,8 +26,3 @@ def grid_png(tiles: Sequence[Image.Image], columns: int | None = None) -> bytes:
     png = io.BytesIO()
     sheet.save(png, "PNG")
     return png.getvalue()
-
-
-def publish_final_grid(url: str, png: bytes) -> list[str]:
-    Job(url).files.publish(_FINAL_GRID, png)
-    return [_FINAL_GRID]

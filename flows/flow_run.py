@@ -1,0 +1,185 @@
+"""Runs a job inside a Prefect flow, and reports it there: its logs, its artifacts and the state in which it ends.
+
+| The job                          | The flow run                            | Restarted |
+|----------------------------------|-----------------------------------------|-----------|
+| finished                         | Completed                               | no        |
+| spent its budget, or was stopped | Completed, named BudgetSpent or Stopped | no        |
+| failed                           | Failed                                  | no        |
+| got a signal, or lost its store  | Crashed                                 | yes       |
+| was taken over by another run    | Cancelled, named Superseded             | no        |
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+import httpx
+from prefect import get_client, get_run_logger
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.context import FlowRunContext
+from prefect.events import emit_event
+from prefect.exceptions import Abort, PrefectException
+from prefect.runtime import flow_run as current_run
+from prefect.states import Cancelled, Completed, Crashed, Failed
+
+from stepsafe.flows.live import live_view
+from stepsafe.flows.logs import RunLog
+from stepsafe.flows.supplies import Supplies
+from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import committed_steps
+from stepsafe.tasks.logs import logging_to
+from stepsafe.tasks.prefect_runner import PrefectRunner
+from stepsafe.tasks.runner import Outcome, Runner
+from stepsafe.tasks.specs.base import JobSpec
+
+logger = logging.getLogger(__name__)
+
+J = TypeVar("J", bound=JobSpec)
+FlowResult = Outcome | State[Any]
+
+# Nothing tells a preemption from a container that runs out of memory, so even kills need some bound.
+MOST_FRUITLESS_RESTARTS = 25
+
+_PROGRESS_LABEL = "stepsafe.steps-since-start"
+API_ERRORS = (httpx.HTTPError, PrefectException)
+
+
+def run_name() -> str:
+    job = current_run.get_parameters()["job"]
+    return f"{current_run.get_flow_name()} {job['name'] if isinstance(job, dict) else job.name}"
+
+
+def run_as_flow(work: Callable[[J, Runner], Outcome], job: J) -> FlowResult:
+    """The body of a flow. Errors are returned as states, since Prefect logs a raised one as a traceback."""
+    context = FlowRunContext.get()
+    assert context is not None
+    assert context.flow_run is not None
+    run = context.flow_run.model_copy()
+    try:
+        outcome = _perform(work, job, run)
+    except StepsafeError as error:
+        state = _state_for(error)
+        return _give_way(run, must_be_running=state.is_crashed() or state.is_cancelled()) or state
+    except BaseException:
+        # Prefect would force Crashed, over a Cancel or over the process that replaced this one.
+        if cancelled := _give_way(run, must_be_running=True):
+            return cancelled
+        raise
+    return _give_way(run, must_be_running=False) or outcome
+
+
+def outcome_of(state: State[Any]) -> Outcome:
+    """What `run_as_flow` was given: the outcome, or its error raised again."""
+    if state.is_cancelled() and state.name != "Superseded":
+        raise JobFailed("The run was cancelled in Prefect. Its work is saved: run it again to go on.")
+    result = state.result(raise_on_failure=False)
+    if isinstance(result, BaseException):
+        raise result
+    assert isinstance(result, Outcome)
+    return result
+
+
+def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outcome:
+    supplies = Supplies.of_this_run()
+    try:
+        with get_client(sync_client=True) as client:
+            credentials, secrets = supplies.unlock_store(client), supplies.child_environment(client)
+    except httpx.HTTPError as error:
+        is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
+        raise (JobFailed if is_refusal else AttemptFailed)(f"The run's blocks could not be read: {error}") from None
+    hidden = [*secrets.values(), *(value for name, value in credentials.items() if "KEY" in name or "TOKEN" in name)]
+    with logging_to(RunLog(hidden)), tempfile.TemporaryDirectory(prefix="stepsafe-code-") as folder:
+        if run.deployment_id is not None:
+            _release_held_events(run)
+            _require_lasting_store(run)
+            _bound_restarts(run, Job(job.url))
+        job = supplies.with_code(job, Path(folder))
+        while True:
+            runner = PrefectRunner(str(run.id), secrets)
+            try:
+                with live_view(run, job.url, on_cancel=runner.stop) as view, runner:
+                    outcome = work(job, runner)
+                    view.pictures = outcome.pictures
+                get_run_logger().info("%s", outcome.message)
+                return outcome
+            except asyncio.CancelledError:
+                # Prefect's way to end a scheduled run whose lease it cannot renew. The store fences the job anyway.
+                now = _on_server(run)
+                if now is not None and (now.run_count != run.run_count or not now.state or not now.state.is_running()):
+                    raise
+                logger.warning("The Prefect server did not renew this run's concurrency slot. Going on without it.")
+
+
+def _release_held_events(run: FlowRun) -> None:
+    """Prefect's scheduler emits no event for the runs that it creates. If one starts within five minutes, as after a
+    new `deploy`, its state changes wait 15 minutes for that event before any automation sees them. So supply it."""
+    if run.auto_scheduled and run.run_count == 1:
+        with suppress(*API_ERRORS), get_client(sync_client=True) as client:
+            first = min(client.read_flow_run_states(run.id), key=lambda state: state.timestamp)
+            emit_event("stepsafe.tick", {"prefect.resource.id": f"prefect.flow-run.{run.id}"}, id=first.id)
+
+
+def _require_lasting_store(run: FlowRun) -> None:
+    """A worker starts each run in a new folder, and deletes it afterwards."""
+    store = str(run.parameters.get("job", {}).get("store") or os.environ.get("STEPSAFE_STORE", ""))
+    if "://" not in store and not store.startswith(("/", "~")):
+        raise BadInput("A deployed job needs a `store` that is a URL or an absolute path, or a restart finds no work.")
+
+
+def _bound_restarts(run: FlowRun, job: Job) -> None:
+    """A label on the run holds the job's steps, and the start at which they were first seen."""
+    if run.run_count == 1:
+        return
+    steps = committed_steps(job)
+    seen, _, since = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")
+    spent = seen == str(steps) and run.run_count - int(since) >= MOST_FRUITLESS_RESTARTS
+    if spent or seen != str(steps):
+        with suppress(*API_ERRORS), get_client(sync_client=True) as client:
+            client.update_flow_run_labels(run.id, {_PROGRESS_LABEL: f"{steps}@{run.run_count}"})
+    if spent:
+        raise JobFailed(
+            f"The run was restarted {MOST_FRUITLESS_RESTARTS} times in a row without saving a step, so it has stopped. "
+            "Give it more memory or a machine that lasts longer, or save more often. Then press Retry."
+        )
+
+
+def _state_for(error: StepsafeError) -> State[Any]:
+    error.__traceback__ = error.__cause__ = None  # a worker logs the error again, and its message says all there is
+    error.__suppress_context__ = True
+    if isinstance(error, Superseded):
+        return Cancelled(name="Superseded", message=str(error), data=error)
+    if isinstance(error, Paused) and error.reason != "signal":
+        return Completed(name="BudgetSpent" if error.reason == "budget" else "Stopped", message=str(error), data=error)
+    if isinstance(error, Paused) or error.retryable:
+        return Crashed(message=str(error), data=error)
+    return Failed(message=str(error), data=error)
+
+
+def _give_way(run: FlowRun, *, must_be_running: bool) -> State[Any] | None:
+    """A restart keeps the run's id, so a process that wakes up late would overwrite its replacement's state."""
+    now = _on_server(run)
+    if now is None or now.state is None:
+        if must_be_running and run.deployment_id is not None:
+            raise Abort("The server cannot say whose run this is. Its silence will have it restarted.")
+        return None
+    if now.run_count != run.run_count:
+        raise Abort("Another process has taken over this run.")
+    if now.state.is_cancelling() or now.state.is_cancelled():
+        return Cancelled(message="Cancelled. The work so far is saved, and Retry goes on from it.")
+    if must_be_running and not now.state.is_running() and run.deployment_id is not None:
+        raise Abort("This run is already being restarted.")
+    return None
+
+
+def _on_server(run: FlowRun) -> FlowRun | None:
+    with suppress(*API_ERRORS), get_client(sync_client=True) as client:
+        return client.read_flow_run(run.id)
+    return None

@@ -23,11 +23,19 @@ from stepsafe.storage.files import Bytes, Files, join, request_timeout
 
 T = TypeVar("T")
 
-_RETRY_CODES = {"RequestTimeout", "ConditionalRequestConflict", "BadDigest", "XAmzContentSHA256Mismatch"}
+_RETRY_CODES = {
+    "RequestTimeout",
+    "ConditionalRequestConflict",
+    "BadDigest",
+    "NoSuchUpload",
+    "XAmzContentSHA256Mismatch",
+}
 _RETRY_STATUSES = {408, 409, 429}
 _CREDENTIALS = "Check the S3 credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role)"
 _SETUP_ERRORS = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
 _LARGEST_UNSIZED_READ = 64 << 20
+# Data files are smaller, but an export may be past the 5 GB that one request can carry.
+PART_BYTES = 64 << 20
 
 
 class S3Files(Files):
@@ -100,7 +108,17 @@ class S3Files(Files):
         return {name: size for page in pages for name, size in _sizes(page, prefix).items()}
 
     def _publish(self, path: str, data: Bytes) -> None:
-        self._call("put_object", Key=join(self._prefix, path), Body=bytes(data))
+        key, view = join(self._prefix, path), memoryview(data)
+        if len(view) <= PART_BYTES:
+            self._call("put_object", Key=key, Body=bytes(data))
+            return
+        # If this breaks off, `discard_unfinished` removes the parts.
+        upload = {"Key": key, "UploadId": self._call("create_multipart_upload", Key=key)["UploadId"]}
+        parts = []
+        for number, start in enumerate(range(0, len(view), PART_BYTES), 1):
+            reply = self._call("upload_part", **upload, PartNumber=number, Body=bytes(view[start : start + PART_BYTES]))
+            parts.append({"PartNumber": number, "ETag": reply["ETag"]})
+        self._call("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
 
     def _create(self, path: str, data: bytes) -> None:
         if self.exclusive:
@@ -157,7 +175,7 @@ class S3Files(Files):
 
     def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
         filesystem = self._session()
-        extra = filesystem.s3_additional_kwargs if method == "put_object" else {}
+        extra = filesystem.s3_additional_kwargs if method in ("put_object", "create_multipart_upload") else {}
 
         async def send() -> dict[str, Any]:
             await filesystem.set_session()

@@ -1,8 +1,11 @@
 import pytest
+import torch
 
 import stepsafe
 from stepsafe.storage.backends import open_files
 from stepsafe.tasks.drill.faults import KINDS, plan_faults
+from tests.generation import tiny_media
+from tests.recipes.helpers import save_base, write_images
 from tests.support.command import ROOT, invoke
 
 EXAMPLES = ROOT / "examples"
@@ -77,6 +80,26 @@ def test_the_seed_decides_the_faults():
 )
 def test_the_examples_pass(example, steps):
     report = stepsafe.drill(EXAMPLES / f"{example}.yaml", steps=steps)
+    assert report.identical, report
+    assert len(report.faults) == 5
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("example", ["generate-flux", "generate-wan", "train-lora"])
+def test_the_examples_for_gpus_pass_with_a_tiny_model(example, tmp_path):
+    model, small = tmp_path / "model", ["arguments.height=16", "arguments.width=16", "arguments.max_sequence_length=8"]
+    if example == "generate-flux":
+        overrides = [f"model={save_base('flux', model)}", *small]
+    elif example == "generate-wan":
+        tiny_media.wan_22()[0].save_pretrained(model)
+        overrides = [f"model={model}", "arguments.num_frames=5", *small]
+    else:
+        changes = {"model": save_base("sdxl", model), "data": write_images(tmp_path / "photos"), "resolution": 16}
+        changes |= {"total_steps": 30, "sample_every": 10, "sample_steps": 2}
+        overrides = [f"parameters.{name}={value}" for name, value in changes.items()]
+    if not torch.cuda.is_available() and example != "train-lora":
+        overrides.append("resources.offload=null")
+    report = stepsafe.drill(EXAMPLES / f"{example}.yaml", overrides=overrides)
     assert report.identical, report
     assert len(report.faults) == 5
 

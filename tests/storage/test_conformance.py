@@ -1,6 +1,7 @@
 """What every kind of store must do: these run on disk, in memory and on S3."""
 
 import logging
+import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import torch
 from stepsafe import BadInput, JobChanged, Superseded
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends import open_files
+from stepsafe.storage.buffers import Buffer
 from stepsafe.storage.job import Job
 from stepsafe.storage.removal import remove_job
 from tests.storage.helpers import assert_same, once, paths_of, save_steps, state_of, unnamed_files
@@ -30,6 +32,13 @@ def test_files_are_written_listed_and_deleted(any_url):
     assert set(files.walk()) == {"a", "empty", "bb"}
     with pytest.raises(FileNotFoundError):
         files.read("b/c")
+
+
+@pytest.mark.parametrize("size", [0, 5, (2 << 20) + 3, 4 << 20])
+def test_a_read_into_a_buffer_gives_the_file_up_to_the_limit(any_url, size):
+    files, data, limit = open_files(any_url), random.Random(size).randbytes(size), 3 << 20
+    files.publish("file", data)
+    assert bytes(files.read_into("file", Buffer().bytes, limit)) == data[:limit]
 
 
 def test_exactly_one_racing_create_wins(any_url):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from stepsafe import BadInput, StoreError, StoreUnavailable
-from stepsafe.storage import CheckpointStore
+from stepsafe.storage import CheckpointStore, s3_files
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.files import TRIES
 from stepsafe.storage.garbage import collect_garbage
@@ -138,6 +138,15 @@ def test_a_full_disk_keeps_the_earlier_checkpoints(url):
     assert not caught.value.retryable
     assert_same(CheckpointStore(url).load().state, state_of(1))
     assert verify_job(Job(url)).ok
+
+
+def test_a_large_file_goes_to_s3_in_parts(s3_url, s3_endpoint, monkeypatch):
+    monkeypatch.setattr(s3_files, "PART_BYTES", 5 << 20)
+    data = random.Random(0).randbytes((10 << 20) + 7)
+    open_files(s3_url).publish("model.safetensors", data)
+    stored = s3.client(s3_endpoint).get_object(Bucket=s3.BUCKET, Key=f"{s3_url.split('/', 3)[3]}/model.safetensors")
+    assert stored["ETag"].endswith('-3"')
+    assert stored["Body"].read() == data
 
 
 def test_gc_aborts_only_this_jobs_multipart_uploads(s3_url, s3_endpoint):

@@ -91,7 +91,7 @@ def frozen(root):
             trained.append(tensor)
     fixed = [tensor for tensor in state.values() if all(tensor is not each for each in trained)]
     hashed, declared = c.Stepsafe(f"{root}/hashed", state), c.Stepsafe(f"{root}/declared", state, frozen=fixed)
-    declared.name, rounds = "stepsafe, frozen=", 3
+    declared.name, rounds = "stepsafe, frozen=", 7
     figures = race([hashed, declared, *enter([c.Dcp], root, state)], state, rounds, changing=trained, load=False)
     show("98% frozen", state, figures)
     for each in (hashed, declared):

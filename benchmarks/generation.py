@@ -55,11 +55,39 @@ def generate(pipe, steps=STEPS):
     return pipe(batch_size=BATCH, num_inference_steps=steps, generator=generators, output_type="np").images
 
 
-def cifar(root):
-    """Whole calls are timed, so claiming the job and fingerprinting the model count too."""
+def cifar_pipeline():
     pipe = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
     pipe.scheduler = DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
     pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def overhead(root):
+    """Whole calls vary by more than saving costs. So add up what it costs between the UNet's calls, and during them."""
+    pipe, stamps = cifar_pipeline(), []
+    for register in (pipe.unet.register_forward_pre_hook, pipe.unet.register_forward_hook):
+        register(lambda *_: stamps.append(time.perf_counter()))
+
+    def split(call, steps=STEPS):
+        stamps.clear()
+        whole = timed(lambda: generate(call, steps))
+        inside = [end - start for start, end in zip(stamps[::2], stamps[1::2], strict=True)]
+        return whole - sum(inside), inside
+
+    # With a save after every second step, the UNet's calls take turns with and without one in the background.
+    _, inside = split(stepsafe.resumable(pipe, f"{root}/alternating", every_steps=2), steps=300)
+    slowed = (
+        statistics.median(2 * inside[n] / (inside[n - 1] + inside[n + 1]) for n in range(2, len(inside) - 1, 2)) - 1
+    )
+    between = statistics.median(split(stepsafe.resumable(pipe, f"{root}/{n}"))[0] - split(pipe)[0] for n in range(3))
+    added = between / (STEPS * statistics.median(inside))
+    print(f"A checkpoint at every step adds {added:.1%} between the UNet's calls, and slows them by {slowed:.1%}")
+    judge("together / plain diffusers", 1 + added + slowed, 1.03)
+
+
+def cifar(root):
+    """Whole calls are timed, so claiming the job and fingerprinting the model count too."""
+    pipe = cifar_pipeline()
     expected, fresh = generate(pipe), itertools.count()
 
     def ours(url):
@@ -72,7 +100,7 @@ def cifar(root):
         "saving": lambda: ours(f"{root}/{next(fresh)}"),
         "replay": lambda: ours(f"{root}/finished"),
     }
-    seconds = in_turn(works, rounds=9)
+    seconds = in_turn(works, rounds=7)
     plain = statistics.median(seconds["plain"])
     print(f"google/ddpm-cifar10-32, {BATCH} images, {STEPS} steps of {1000 * plain / STEPS:.0f} ms")
     judge("a checkpoint at every step / plain diffusers", ratio(seconds, "saving", "plain"), 1.03)
@@ -168,7 +196,7 @@ def many_prompts(root):
     print(f"  requests to resume: {requests_of(works[small])} and {requests_of(works[large])}")
 
 
-PARTS = {"cifar": cifar, "steps": long_loops, "prompts": many_prompts}
+PARTS = {"cifar": cifar, "overhead": overhead, "steps": long_loops, "prompts": many_prompts}
 
 
 def main(arguments=None):

@@ -45,7 +45,7 @@ def run_until_killed(url):
         print("\x1b[?25h", end="", file=sys.stderr)  # the progress bar had no chance to show the cursor again
 
 
-def plain_diffusers(spec):
+def first_batch_undisturbed(spec):
     import diffusers
     import torch
 
@@ -58,9 +58,8 @@ def plain_diffusers(spec):
     pipe.scheduler = getattr(diffusers, spec.scheduler).from_config(pipe.scheduler.config)
     pipe.to(resolve_device(spec.resources.device))
     pipe.set_progress_bar_config(disable=True)
-    for first in range(0, spec.count, spec.batch_size):
-        generators = [torch.Generator("cpu").manual_seed(spec.seed + first + each) for each in range(spec.batch_size)]
-        yield from pipe(batch_size=spec.batch_size, num_inference_steps=spec.steps, generator=generators).images
+    generators = [torch.Generator("cpu").manual_seed(spec.seed + each) for each in range(spec.batch_size)]
+    return pipe(batch_size=spec.batch_size, num_inference_steps=spec.steps, generator=generators).images
 
 
 def main():
@@ -76,11 +75,12 @@ def main():
     if status := subprocess.call(RUN):
         sys.exit(status)
 
-    say("Making the same images with plain diffusers, undisturbed.")
-    resumed = [Image.open(path).tobytes() for path in sorted(Path(spec.url, "outputs").glob("*.png"))]
-    if resumed != [image.tobytes() for image in plain_diffusers(spec)]:
+    say("Making the interrupted batch again with plain diffusers.")
+    files = sorted(Path(spec.url, "outputs").glob("*.png"))[: spec.batch_size]
+    resumed = [Image.open(path).tobytes() for path in files]
+    if resumed != [image.tobytes() for image in first_batch_undisturbed(spec)]:
         sys.exit("The images differ.")
-    say(f"All {len(resumed)} images are identical, byte for byte. See {STORE}/{spec.name}/samples/contact-sheet.png")
+    say(f"Its {len(resumed)} images are identical, byte for byte. See {STORE}/{spec.name}/samples/contact-sheet.png")
 
 
 if __name__ == "__main__":

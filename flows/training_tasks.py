@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any
 
 from stepsafe.storage import CheckpointStore
@@ -10,6 +11,7 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.sealed import digest
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.runner import Outcome, Runner
+from stepsafe.tasks.specs.recipe_parameters import no_data_at
 from stepsafe.tasks.specs.recipes import BUILT_IN
 from stepsafe.tasks.specs.train import TrainJob
 from stepsafe.tasks.training.launcher import through_torchrun
@@ -24,10 +26,15 @@ def plan_training(spec: TrainJob) -> dict[str, Any]:
     job = Job(spec.url)
     _source_of(spec)
     exists = job.check("train", spec.definition()) is not None
+    step = committed_steps(job) if exists else 0
+    # A job that has finished no longer needs its data.
+    data = spec.parameters["data"] if spec.recipe in BUILT_IN and not step else None
+    if data and "://" not in data and not os.path.exists(data):
+        raise no_data_at(data)
     return {
         "kind": "train",
         "url": spec.url,
-        "step": committed_steps(job) if exists else 0,
+        "step": step,
         "total_steps": spec.parameters.get("total_steps"),
         "tasks": ["prepare", "train", "sample", "export"] if spec.recipe in BUILT_IN else ["train"],
         **spec.model_dump(mode="json", include={"recipe", "seed", "parameters", "checkpoint", "budget", "resources"}),

@@ -114,8 +114,8 @@ def plan(file: Path, /, *, store: Store = None, overrides: Overrides = (), as_js
         return
     tables = {key: value for key, value in planned.items() if _is_table(value)}
     for key, value in planned.items():
-        if key not in tables and value not in (None, {}, []):
-            show(f"{key}: {_in_one_line(value)}")
+        if key not in tables and (text := _in_one_line(value)):
+            show(f"{key}: {text}")
     for key, rows in tables.items():
         shown = rows[:_PLAN_ROWS]
         columns = list(dict.fromkeys(name for row in shown for name, cell in row.items() if cell not in (None, {})))
@@ -129,5 +129,7 @@ def _is_table(value: Any) -> bool:
 
 def _in_one_line(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key}={item}" for key, item in value.items() if item is not None)
+        return ", ".join(f"{key}={item}" for key, item in value.items() if item not in (None, {}, []))
+    if isinstance(value, list):
+        return ", ".join(map(str, value))
     return "" if value is None else str(value)

@@ -15,6 +15,7 @@ from huggingface_hub import cached_assets_path
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import AttemptFailed, BadInput, StoreUnavailable
 from stepsafe.storage.sealed import digest
+from stepsafe.tasks.specs.recipe_parameters import no_data_at
 
 _THREADS = 8
 _VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime", "created", "LastModified", "last_modified")
@@ -108,7 +109,7 @@ class DataFolder:
         try:
             return zipfile.ZipFile(fsspec.open(self.url).open() if "://" in self.url else self.url)
         except FileNotFoundError:
-            raise _absent(self.url) from None
+            raise no_data_at(self.url) from None
         except (zipfile.BadZipFile, IsADirectoryError):
             raise BadInput(f"{self.url} is not a whole zip file. Make it again, or unpack it.") from None
 
@@ -121,10 +122,6 @@ class DataFolder:
         return [(entry.filename.removeprefix(self._zip_prefix), f"{entry.file_size} {entry.CRC}") for entry in entries]
 
 
-def _absent(url: str) -> BadInput:
-    return BadInput(f"There is no folder of images at {url}. A relative path starts from the job file.")
-
-
 def _is_hidden(name: str) -> bool:
     return any(part.startswith(".") or part in ("__MACOSX", "@eaDir") for part in name.split("/"))
 
@@ -134,7 +131,7 @@ def _list_local(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str,
     try:
         entries = list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
-        raise _absent(folder) from None
+        raise no_data_at(folder) from None
     except OSError as error:
         raise BadInput(f"Cannot list {folder}: {error.strerror}.") from None
     above = (*above, os.path.realpath(folder))
@@ -150,7 +147,7 @@ def _list_local(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str,
 def _list_remote(url: str) -> list[tuple[str, str]]:
     # The store's own listing has deadlines and clear errors, but no versions.
     if not open_files(url).walk():
-        raise _absent(url)
+        raise no_data_at(url)
     try:
         filesystem, root = fsspec.url_to_fs(url)
         filesystem.invalidate_cache()

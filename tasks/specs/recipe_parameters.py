@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
+from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.specs.base import Spec
 from stepsafe.tasks.specs.values import Location, resolve_location
 
@@ -74,3 +75,7 @@ class LoraParameters(RecipeParameters):
     sample_prompts: list[str] = Field(
         default_factory=list, max_length=64, description="A grid's prompts. Default: the first four captions."
     )
+
+
+def no_data_at(url: str) -> BadInput:
+    return BadInput(f"There is no folder of images at {url}. A relative path starts from the job file.")

@@ -192,6 +192,14 @@ def test_the_schema_accepts_the_examples_and_no_unknown_key(path):
         jsonschema.validate({**job, "setps": 1}, job_schema())
 
 
+def test_plan_names_a_missing_data_folder(tmp_path):
+    (tmp_path / "job.yaml").write_text(YAML)
+    result = invoke("plan", tmp_path / "job.yaml", "--store", tmp_path / "runs")
+    assert (result.returncode, f"no folder of images at {tmp_path}/mes données" in result.stderr) == (2, True)
+    (tmp_path / "mes données").mkdir()
+    assert "tasks: prepare, train, sample, export\n" in invoke("plan", tmp_path / "job.yaml").stdout
+
+
 def test_plan_lists_items_and_writes_nothing(tmp_path):
     result = invoke("plan", ROOT / "examples/generate-cifar.yaml", "--store", tmp_path, "--set", "seed=5", "--json")
     assert [(item["index"], item["seed"]) for item in result.json()["items"]] == [(i, 5 + i) for i in range(8)]

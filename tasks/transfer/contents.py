@@ -98,12 +98,21 @@ def metric_rows(state: dict[Any, Any], beside: Any, step: int) -> list[dict[str,
     points += [{**values, "step": at} for at, values in results if isinstance(values, dict)]
     rows: dict[int, dict[str, Any]] = {}
     for point in points:
-        if isinstance(point, dict) and isinstance(at := _number(point.get("step")), int) and at <= step:
-            values = {str(name): _number(value) for name, value in point.items()}
-            rows.setdefault(at, {"step": at}).update(
-                {name: value for name, value in values.items() if value is not None}
-            )
+        named = point.items() if isinstance(point, dict) else ()
+        values = {str(name): number for name, value in named if (number := _logged(value)) is not None}
+        if (at := values.pop("step", None)) is not None and at <= step and at % 1 == 0:
+            rows.setdefault(int(at), {"step": int(at)}).update(values)
     return [rows[at] for at in sorted(rows)]
+
+
+def _logged(value: Any) -> int | float | None:
+    """Metrics that have been through a table may be text."""
+    if not isinstance(value, str):
+        return _number(value)
+    try:
+        return float(value)
+    except ValueError:
+        return None
 
 
 def _items(value: Any) -> list[Any]:

@@ -84,10 +84,13 @@ def _metrics_beside(found: Foreign) -> Any:
         return None
     file = found.source.parent.children.get("metrics.json") if found.step else None
     try:
-        return None if file is None else read_json(file)
+        metrics = None if file is None else read_json(file)
     except Incomplete as error:
         logger.warning("The metrics were left out: %s.", error)
         return None
+    if metrics and not contents.metric_rows({}, metrics, found.step):
+        logger.warning('The metrics were left out: %s has no row with a "step" up to %d.', file, found.step)
+    return metrics
 
 
 def _as_json(metadata: Any) -> dict[str, Any]:

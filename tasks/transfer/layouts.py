@@ -153,6 +153,8 @@ def _read(source: Source, number: int | None, earlier: Source | None) -> Foreign
         found.state = {"state": found.state}
     # Accelerate's own names, checkpoint_N, count saves.
     counts_saves = found.layout == "accelerate" and source.name.startswith("checkpoint_")
+    if number is None and re.fullmatch("[0-9]{1,18}", str(found.metadata.get("step"))):
+        number = int(found.metadata["step"])  # as in the header of an export
     found.step = recorded_step(found.state, None if counts_saves else number)
     return found
 

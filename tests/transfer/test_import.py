@@ -253,3 +253,24 @@ def test_weights_from_the_real_hub(imported):
     assert state.keys() == expected.keys()
     assert all(state[key].equal(expected[key]) for key in expected)
     assert state["conv_in.weight"].equal(UNet2DModel.from_pretrained(name).conv_in.weight)
+
+
+def test_a_file_with_no_number_in_its_name_has_the_step_of_its_header(imported, tmp_path):
+    save_file({"weight": torch.ones(2)}, tmp_path / "exported.safetensors", {"step": "400"})
+    assert imported(tmp_path / "exported.safetensors")[1].step == 400
+
+
+@pytest.mark.parametrize(
+    ("text", "rows"),
+    [
+        ('{"step": [900.0], "loss": [0.9]}', [{"step": 900, "loss": 0.9}]),
+        ('[{"step": "900", "loss": "0.9", "note": "warm"}]', [{"step": 900, "loss": 0.9}]),
+        ('{"loss": [0.9]}', []),
+    ],
+)
+def test_metrics_in_other_spellings_are_read_or_reported(imported, tmp_path, text, rows):
+    shutil.copytree(SAMPLES / "torch-steps", tmp_path / "old")
+    (tmp_path / "old/metrics.json").write_text(text)
+    summary, _ = imported(tmp_path / "old")
+    assert summary["log"] == rows
+    assert ("metrics were left out" in summary["warnings"]) == (not rows)

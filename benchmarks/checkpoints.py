@@ -142,7 +142,7 @@ def scaling(root):
             judge(f"{key}, 10x the {what}", more[key] / less[key], 12)
 
 
-def training(root, seconds=100):
+def training(root, seconds=200):
     """The steps that no save touched are the run without checkpoints, under the same conditions."""
     model, ema, images = unet(), weights(), torch.randn(2, 3, 32, 32)
     optimizer, stamps = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), []

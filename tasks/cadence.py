@@ -10,7 +10,7 @@ from stepsafe.storage.stats import SaveStats
 SHORTEST_INTERVAL = 1.0
 LONGEST_INTERVAL = 600.0
 # Steps also slow down through caches and memory bandwidth, which no clock here sees.
-_HEADROOM = 1.5
+_HEADROOM = 1.9
 
 
 class Cadence:

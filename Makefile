@@ -48,7 +48,9 @@ $(BIN)/pip:
 
 .venv/has-%: pyproject.toml constraints.txt | $(BIN)/pip
 	@echo "Installing into .venv. The first time takes a few minutes."
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".$(if $(filter base,$*),,[$*])"
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable ".$(if $(filter base,$*),,[$*])"
+	@# On every core, where pip would use one. Some packages ship files that do not compile.
+	@$(BIN)/python -W ignore -m compileall -qq -j0 .venv/lib $(notdir $(LINKS)) stepsafe/cli || true
 	touch $@
 
 # The static checks read the four folders through these. An archive of the repository may have dropped them.

@@ -66,7 +66,9 @@ def test_the_lora_example_on_a_tiny_sdxl_comes_back_from_its_mirror_with_its_exp
 
 
 @pytest.mark.parametrize("name", ["digits", "lora", "flax"])
-def test_the_examples_are_valid(name, tmp_path):
+def test_the_examples_are_valid(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "photos/dog").mkdir(parents=True)
     assert invoke("plan", ROOT / f"examples/train-{name}.yaml", "--store", tmp_path, "--json").json()["kind"] == "train"
 
 

@@ -15,6 +15,14 @@ from stepsafe.tasks.training.wrappers import without_accelerate
 def untracked_state(tracked: Iterable[Any]) -> list[Any]:
     """Optimizers of tracked weights, schedulers of those optimizers, and scalers in use, that are not tracked."""
     known = list(tracked)
+    if not _untracked(known):
+        return []
+    gc.collect()  # what an earlier run left may only be waiting for this
+    return _untracked(known)
+
+
+def _untracked(tracked: list[Any]) -> list[Any]:
+    known = list(tracked)
     known += [inner for value in known if isinstance(value, LRScheduler) for inner in getattr(value, "_schedulers", ())]
     modules = [value for value in known if isinstance(value, torch.nn.Module)]
     weights = {id(value) for value in known} | {id(weight) for module in modules for weight in module.parameters()}

@@ -22,7 +22,7 @@ def run(file, store, *settings):
     return done
 
 
-@pytest.mark.e2e
+@pytest.mark.slow
 def test_the_digits_are_readable_and_a_generate_job_draws_more(tmp_path, monkeypatch, capsys):
     from sklearn.datasets import load_digits
     from sklearn.neighbors import KNeighborsClassifier

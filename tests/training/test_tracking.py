@@ -1,6 +1,7 @@
 """What `track` takes, and how strictly it restores."""
 
 import collections
+import gc
 import random
 
 import numpy as np
@@ -186,7 +187,12 @@ def test_resuming_without_the_optimizer_says_that_it_is_not_exact(url, caplog, b
     assert "not exact" in warnings_in(caplog)
 
 
-def test_a_whole_resume_warns_of_nothing(url, caplog):
+def test_a_whole_resume_warns_of_nothing(url, caplog, request):
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    left_by_an_earlier_run = torch.amp.GradScaler("cpu")
+    left_by_an_earlier_run.cycle = left_by_an_earlier_run
+    del left_by_an_earlier_run
     for total in (1, 2):
         model = network()
         optimizer = torch.optim.Adam(model.parameters())

@@ -39,8 +39,8 @@ def _no_process_is_left(monkeypatch, tmp_path):
     yield
 
     def marked():
-        found = psutil.process_iter(["environ", "cmdline"])
+        found = psutil.process_iter(["environ"])
         ours = (each for each in found if (each.info["environ"] or {}).get("DRILL_TEST") == str(tmp_path))
-        return [each for each in ours if each.pid != os.getpid() and "stepsafe.tasks" in " ".join(each.info["cmdline"])]
+        return [each for each in ours if each.pid != os.getpid()]
 
     wait_until(lambda: not marked(), timeout=30, what="the drill's children to end")

@@ -56,7 +56,9 @@ class Jobs:
     def run(self, **fields):
         self.calls = []
         with InProcessRunner(self.calls) as runner:
-            return run_generation(self.spec(**fields), runner)
+            outcome = run_generation(self.spec(**fields), runner)
+        assert self.calls or "had finished already" in outcome.message, "the work went to a real child"
+        return outcome
 
     def write(self, name="job.json", **fields):
         path = self.folder / name

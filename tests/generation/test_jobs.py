@@ -90,7 +90,6 @@ def test_on_s3_from_a_model_on_s3(ddpm_jobs, ddpm_model, s3_url, monkeypatch):
     from huggingface_hub import constants
 
     monkeypatch.setattr(constants, "HF_ASSETS_CACHE", str(ddpm_jobs.folder / "cache"))
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", constants.HF_ASSETS_CACHE, raising=False)
     fsspec.filesystem("s3", skip_instance_cache=True).put(ddpm_model, f"{s3_url}/model", recursive=True)
     remote = {"store": s3_url, "model": f"{s3_url}/model", "count": 2}
     pause(ddpm_jobs, 2, **remote)

@@ -13,6 +13,8 @@ from stepsafe.storage import CheckpointStore
 PRIMITIVES = ("read", "read_into", "list", "write", "sync", "publish", "create", "delete")
 # Large enough for saves to share its file.
 CONSTANT = torch.arange(80_000, dtype=torch.float32)
+waiting_hooks = []
+"""The hooks of `once` that have not fired. conftest.py fails a test that leaves any."""
 
 
 def state_of(step, shared=False):
@@ -71,8 +73,7 @@ def intercept(store, around):
         return wrapped
 
     for operation in PRIMITIVES:
-        if original := getattr(files, f"_{operation}", None):
-            setattr(files, f"_{operation}", wrap(operation, original))
+        setattr(files, f"_{operation}", wrap(operation, getattr(files, f"_{operation}")))
     return store
 
 
@@ -85,13 +86,15 @@ def recorded(store):
 
 def once(store, operation, part_of_path, before=None, after=None):
     """Do something around the first matching request. Returns a list that is empty until it has happened."""
-    happened = []
+    happened, hook = [], (operation, part_of_path)
+    waiting_hooks.append(hook)
 
     @contextlib.contextmanager
     def around(seen, path):
         matches = not happened and seen.startswith(operation) and part_of_path in path
         if matches:
             happened.append(path)
+            waiting_hooks.remove(hook)
         if matches and before:
             before()
         yield

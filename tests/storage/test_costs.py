@@ -60,7 +60,7 @@ def test_a_commit_costs_the_same_at_step_ten_thousand_as_at_step_ten(url, retent
             costs[step] = len(requests), pstats.Stats(profile).total_calls, size
         else:
             commit(step)
-    assert costs[10_000][0] == costs[10][0]
+    assert costs[10_000][0] == costs[10][0] > 0
     assert all(late <= 1.1 * early for early, late in zip(costs[10], costs[10_000], strict=True))
 
 

@@ -35,6 +35,7 @@ class Actor:
         self.done = False
         threading.Thread(target=self._live, args=(intercept(CheckpointStore(url), self._gate), work)).start()
         self._await_report()
+        assert not self.done, "the work made no request that could be interleaved"
 
     def step(self, fate="succeed"):
         self._orders.put(fate)

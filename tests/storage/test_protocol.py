@@ -45,7 +45,7 @@ def test_identify_a_writer_that_outlives_rm_cannot_touch_the_next_job(url):
 
 def test_claim_a_lost_reply_is_recognised_as_a_win(url):
     store = CheckpointStore(url)
-    assert not (lost := once(store, "create", "/attempts/", after=lose_connection))
+    lost = once(store, "create", "/attempts/", after=lose_connection)
     with store.writer() as writer:
         assert (bool(lost), writer.claim.attempt) == (True, 1)
 
@@ -151,7 +151,9 @@ def test_fence_a_replaced_writer_deletes_nothing(url):
         requests = recorded(store)
         with pytest.raises(Superseded), old:
             old.save(2, state_of(2))
-        assert not [request for request in requests if request[0] == "delete"]
+        operations = {operation for operation, _ in requests}
+        assert "create" in operations
+        assert "delete" not in operations
         assert_same(store.read(new.history[-1]).state, state_of(1))
 
 

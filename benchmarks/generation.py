@@ -16,13 +16,13 @@ from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
 
 import stepsafe
 from benchmarks.checkpoints import judge
-from stepsafe.flows.generation_tasks import run_generation
+from stepsafe.storage.backends.files import Files
 from stepsafe.storage.batches import mark_done
-from stepsafe.storage.files import Files
 from stepsafe.storage.job import Job
-from stepsafe.tasks.generation.planning import Plan, items_of
+from stepsafe.tasks.generation.job import run_generation
+from stepsafe.tasks.generation.plan import Plan, items_of
 from stepsafe.tasks.generation.results import index_row
-from stepsafe.tasks.runner import DirectRunner
+from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.specs.generate import GenerateJob
 from tests.generation import tiny
 from tests.support import s3

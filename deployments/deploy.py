@@ -21,9 +21,9 @@ from pydantic import ValidationError
 from stepsafe.deployments import pools, recovery, rescue
 from stepsafe.flows import supplies
 from stepsafe.flows.blocks import read_block
-from stepsafe.flows.kinds import kind_of
 from stepsafe.flows.shipped_code import ship
 from stepsafe.storage.errors import BadInput, JobChanged, StoreError
+from stepsafe.tasks.kinds import kind_of
 from stepsafe.tasks.specs.base import JobSpec
 from stepsafe.tasks.specs.values import time_zone
 

@@ -17,7 +17,7 @@ from stepsafe.deployments.api import stack_address_file
 from stepsafe.deployments.pools import DEFAULT_POOL, ensure_process_pool
 from stepsafe.deployments.server import local_server
 from stepsafe.storage.errors import BadInput, StepsafeError
-from stepsafe.tasks.channel import GRACE_SECONDS
+from stepsafe.tasks.process.channel import GRACE_SECONDS
 
 _POSTGRES = re.compile(r"postgres(ql)?(\+asyncpg)?://")
 

@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
-from stepsafe.flows.kinds import kind_of
 from stepsafe.storage.errors import AttemptFailed, Paused, Superseded
 from stepsafe.tasks.drill.faults import FREEZE, Fault
 from stepsafe.tasks.drill.trace import Trace
-from stepsafe.tasks.runner import DirectRunner
+from stepsafe.tasks.kinds import kind_of
+from stepsafe.tasks.process.runner import DirectRunner
+from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.specs.base import JobSpec
 from stepsafe.tasks.stopping import stopped_by_signal
-from stepsafe.tasks.supervisor import Supervisor
 
 _POLL_SECONDS = 0.05
 

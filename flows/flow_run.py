@@ -29,15 +29,15 @@ from prefect.exceptions import Abort, PrefectException
 from prefect.runtime import flow_run as current_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from stepsafe.flows.live import live_view
 from stepsafe.flows.logs import RunLog
 from stepsafe.flows.supplies import Supplies
+from stepsafe.flows.ui import live_view
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.logs import logging_to
 from stepsafe.tasks.prefect_runner import PrefectRunner
-from stepsafe.tasks.runner import Outcome, Runner
+from stepsafe.tasks.process.runner import Outcome, Runner
 from stepsafe.tasks.specs.base import JobSpec
 
 logger = logging.getLogger(__name__)

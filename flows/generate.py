@@ -7,10 +7,10 @@ from prefect import flow
 from prefect.runtime import flow_run
 
 from stepsafe.flows.flow_run import FlowResult, run_as_flow, run_name
-from stepsafe.flows.generation_lanes import Share
-from stepsafe.flows.generation_tasks import run_generation, run_share
 from stepsafe.flows.generation_workers import spread
-from stepsafe.tasks.runner import Outcome, Runner
+from stepsafe.tasks.generation.job import run_generation, run_share
+from stepsafe.tasks.generation.lanes import Share
+from stepsafe.tasks.process.runner import Outcome, Runner
 from stepsafe.tasks.specs.generate import GenerateJob
 
 

@@ -18,14 +18,14 @@ from prefect.exceptions import ObjectNotFound
 from prefect.states import AwaitingRetry
 
 from stepsafe.flows.flow_run import API_ERRORS
-from stepsafe.flows.generation_lanes import Share
 from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps, job_status
+from stepsafe.tasks.generation.lanes import Share
 from stepsafe.tasks.generation.outputs import Outputs
-from stepsafe.tasks.generation.planning import Batch
+from stepsafe.tasks.generation.plan import Batch
+from stepsafe.tasks.process.runner import Runner
 from stepsafe.tasks.progress import Progress, report
-from stepsafe.tasks.runner import Runner
 from stepsafe.tasks.stopping import paused, stopped_by_signal
 
 logger = logging.getLogger(__name__)

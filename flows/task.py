@@ -12,14 +12,14 @@ from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
 from stepsafe.flows.logs import RunLog
-from stepsafe.flows.training_tasks import run_training
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Job
-from stepsafe.storage.sealed import as_stored
 from stepsafe.tasks.logs import logging_to
-from stepsafe.tasks.runner import DirectRunner
+from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import TrainJob
+from stepsafe.tasks.training.job import run_training
 
 Recipe = Callable[..., None]
 TrainingTask = Task[..., str]

@@ -3,8 +3,8 @@
 from prefect import flow
 
 from stepsafe.flows.flow_run import FlowResult, run_as_flow, run_name
-from stepsafe.flows.training_tasks import run_training
 from stepsafe.tasks.specs.train import TrainJob
+from stepsafe.tasks.training.job import run_training
 
 
 @flow(name="train", flow_run_name=run_name, persist_result=False)

@@ -24,10 +24,10 @@ from stepsafe.storage.errors import (
 )
 
 if TYPE_CHECKING:
-    from stepsafe.flows.drill import drill
     from stepsafe.flows.task import task
-    from stepsafe.tasks.generators import capture_generators, restore_generators
+    from stepsafe.tasks.drill.drill import drill
     from stepsafe.tasks.replay.resumable import resumable
+    from stepsafe.tasks.rng import capture_generators, restore_generators
     from stepsafe.tasks.training.holder import Holder
     from stepsafe.tasks.training.run import Run
     from stepsafe.tasks.training.trainable import load_trainable
@@ -35,10 +35,10 @@ if TYPE_CHECKING:
 _HOMES = {
     "Holder": "stepsafe.tasks.training.holder",
     "Run": "stepsafe.tasks.training.run",
-    "capture_generators": "stepsafe.tasks.generators",
-    "drill": "stepsafe.flows.drill",
+    "capture_generators": "stepsafe.tasks.rng",
+    "drill": "stepsafe.tasks.drill.drill",
     "load_trainable": "stepsafe.tasks.training.trainable",
-    "restore_generators": "stepsafe.tasks.generators",
+    "restore_generators": "stepsafe.tasks.rng",
     "resumable": "stepsafe.tasks.replay.resumable",
     "task": "stepsafe.flows.task",
 }

@@ -11,10 +11,10 @@ from typing import Any, Self
 
 from stepsafe.storage.attempt_records import AttemptRecord, read_attempts, record_name
 from stepsafe.storage.errors import Paused, StepsafeError, Superseded
+from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Job
 from stepsafe.storage.processes import this_process
 from stepsafe.storage.records import ATTEMPTS
-from stepsafe.storage.sealed import as_stored
 from stepsafe.storage.status import GOAL, committed_steps, publish_latest
 
 logger = logging.getLogger(__name__)

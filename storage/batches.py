@@ -6,8 +6,8 @@ import re
 from typing import Any, NamedTuple
 
 from stepsafe.storage.errors import CorruptCheckpoint
+from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.sealed import json_digest
 
 _FOLDER = "done"
 _NAME = re.compile(r"(.+)\.([0-9]{1,18})\.([0-9a-f]{16})")

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.stream import Stream
 
 

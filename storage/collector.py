@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from stepsafe.storage import pins
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.history import Entry, Listing, position_of
-from stepsafe.storage.manifest import Manifest
-from stepsafe.storage.retention import Reasons, Retention
+from stepsafe.storage.format.history import Entry, Listing, position_of
+from stepsafe.storage.format.manifest import Manifest
+from stepsafe.storage.format.retention import Reasons, Retention
 from stepsafe.storage.stream import Stream
 
 

@@ -10,10 +10,10 @@ from typing import Any
 from stepsafe.storage.claim import Claim
 from stepsafe.storage.collector import Collector
 from stepsafe.storage.errors import CorruptCheckpoint, NewerFormat, StoreError, Superseded
-from stepsafe.storage.history import START, Entry, marker_name
-from stepsafe.storage.manifest import Contents, Manifest
+from stepsafe.storage.format.history import START, Entry, marker_name
+from stepsafe.storage.format.manifest import Contents, Manifest
+from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.metrics_log import Row, write_segment
-from stepsafe.storage.retention import Retention
 
 logger = logging.getLogger(__name__)
 

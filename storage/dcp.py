@@ -20,19 +20,19 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from stepsafe.storage.chunks import chunks_by_path
 from stepsafe.storage.committer import Commit
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.history import Entry, Position
+from stepsafe.storage.format.history import Entry, Position
+from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Identity
 from stepsafe.storage.ranks import Ranks, newest_together
 from stepsafe.storage.resharding import for_planner, perform
-from stepsafe.storage.retention import Retention
 from stepsafe.storage.sharding import merge
-from stepsafe.storage.staging import Snapshot, Stager
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import Stream
-from stepsafe.storage.tree import Shards
+from stepsafe.storage.tensors.shards import chunks_by_path
+from stepsafe.storage.tensors.staging import Snapshot, Stager
+from stepsafe.storage.tensors.tree import Shards
 from stepsafe.storage.writer import Writer
 
 _RANK_TIMEOUT = 1800

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from stepsafe.storage.buffers import Buffer
 from stepsafe.storage.packing import Part, Shard
+from stepsafe.storage.tensors.buffers import Buffer
 
 
 class DeviceCopies:

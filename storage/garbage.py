@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from stepsafe.storage import pins
 from stepsafe.storage.collector import Collector
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Job
-from stepsafe.storage.retention import Retention
 from stepsafe.storage.stream import Stream
 
 

@@ -12,11 +12,11 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from stepsafe.storage.backends import open_files
+from stepsafe.storage.backends.files import temporary_beside
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, Superseded
-from stepsafe.storage.files import temporary_beside
-from stepsafe.storage.history import Listing
+from stepsafe.storage.format.history import Listing
+from stepsafe.storage.format.sealed import as_stored, read_sealed, seal
 from stepsafe.storage.records import ATTEMPTS, Records
-from stepsafe.storage.sealed import as_stored, read_sealed, seal
 from stepsafe.storage.wording import some_lines
 
 logger = logging.getLogger(__name__)

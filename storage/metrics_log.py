@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.history import Entry, Position, position_of
-from stepsafe.storage.sealed import read_sealed, seal
+from stepsafe.storage.format.history import Entry, Position, position_of
+from stepsafe.storage.format.sealed import read_sealed, seal
 from stepsafe.storage.stream import Stream
 
 logger = logging.getLogger(__name__)

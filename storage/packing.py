@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from stepsafe.storage.dtypes import DTYPES
-from stepsafe.storage.manifest import LARGEST_FILE, StoredTensor
+from stepsafe.storage.format.manifest import LARGEST_FILE, StoredTensor
 
 _ALIGNMENT = 64
 _HEADER_ALLOWANCE = 128

@@ -13,9 +13,9 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreUnavailable
-from stepsafe.storage.history import Entry, Position, position_of
+from stepsafe.storage.format.history import Entry, Position, position_of
+from stepsafe.storage.format.sealed import read_sealed, seal
 from stepsafe.storage.processes import known_dead, this_process
-from stepsafe.storage.sealed import read_sealed, seal
 from stepsafe.storage.stream import Stream
 
 if TYPE_CHECKING:

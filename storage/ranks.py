@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from stepsafe.storage.errors import AttemptFailed, StepsafeError
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.store import CheckpointStore
 
 T = TypeVar("T")

@@ -6,9 +6,9 @@ import logging
 import os
 from typing import Any
 
+from stepsafe.storage.backends.files import Files, is_inside
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint
-from stepsafe.storage.files import Files, is_inside
-from stepsafe.storage.sealed import read_sealed, seal
+from stepsafe.storage.format.sealed import read_sealed, seal
 
 logger = logging.getLogger(__name__)
 

@@ -15,10 +15,10 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorPr
 from torch.distributed.checkpoint.planner import ReadItem
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
-from stepsafe.storage.chunks import Chunked
-from stepsafe.storage.loading import load_tensors
-from stepsafe.storage.manifest import Contents
+from stepsafe.storage.format.manifest import Contents
 from stepsafe.storage.stream import Stream
+from stepsafe.storage.tensors.loading import load_tensors
+from stepsafe.storage.tensors.shards import Chunked
 
 # Chunks of which only a part is needed are read whole, this many bytes of them at a time.
 _SCRATCH_BYTES = 64 << 20

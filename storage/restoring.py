@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepsafe.storage.chunks import Chunked, whole
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint
-from stepsafe.storage.history import Entry
-from stepsafe.storage.jax_state import rebuild
-from stepsafe.storage.loading import load_tensors
-from stepsafe.storage.manifest import Contents
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.manifest import Contents
 from stepsafe.storage.stream import Stream
-from stepsafe.storage.tree import DEEPEST, PLAIN_TENSORS, TORCH_DTYPES, child_path
+from stepsafe.storage.tensors.jax import rebuild
+from stepsafe.storage.tensors.loading import load_tensors
+from stepsafe.storage.tensors.shards import Chunked, whole
+from stepsafe.storage.tensors.tree import DEEPEST, PLAIN_TENSORS, TORCH_DTYPES, child_path
 from stepsafe.storage.tree_decoding import MALFORMED, Decoder, only_keys
 from stepsafe.storage.wording import some_lines
 

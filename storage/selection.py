@@ -5,7 +5,7 @@ from __future__ import annotations
 from stepsafe.storage.address import parse_address
 from stepsafe.storage.batches import batch_stream
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import standing, step_streams
 from stepsafe.storage.store import CheckpointStore

@@ -13,17 +13,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from stepsafe.storage.chunks import chunks_by_path
 from stepsafe.storage.claim import Claim
 from stepsafe.storage.committer import Commit
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.ranks import Ranks
-from stepsafe.storage.retention import Retention
-from stepsafe.storage.staging import Described, Snapshot, Stager
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import Stream
-from stepsafe.storage.tree import DEEPEST, Shards, child_path
+from stepsafe.storage.tensors.shards import chunks_by_path
+from stepsafe.storage.tensors.staging import Described, Snapshot, Stager
+from stepsafe.storage.tensors.tree import DEEPEST, Shards, child_path
 from stepsafe.storage.writer import Writer
 
 

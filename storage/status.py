@@ -8,10 +8,10 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from stepsafe.storage.attempt_records import AttemptRecord, read_attempts
+from stepsafe.storage.backends.files import is_temporary
 from stepsafe.storage.batches import done_batches
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.files import is_temporary
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.stream import MAIN, Stream
 

@@ -10,11 +10,11 @@ from typing import Any
 from stepsafe.storage.checkpoint import Checkpoint, read_checkpoint
 from stepsafe.storage.claim import Claim
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest
+from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Identity, Job
-from stepsafe.storage.manifest import LARGEST_FILE, Manifest
 from stepsafe.storage.metrics_log import Row, read_log
-from stepsafe.storage.retention import Retention
 from stepsafe.storage.stream import MAIN, Stream
 from stepsafe.storage.writer import Writer
 
@@ -87,7 +87,7 @@ class CheckpointStore:
     ) -> Writer:
         """Claim the job, which stops any earlier writer. With no `keep_` argument, every checkpoint is kept."""
         # Imported here so that looking at a store does not wait for torch.
-        from stepsafe.storage.staging import Stager
+        from stepsafe.storage.tensors.staging import Stager
 
         retention = Retention.of(keep_last, keep_every, keep_best)
         if max_staging_bytes is not None and max_staging_bytes < LARGEST_FILE:

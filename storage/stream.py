@@ -7,12 +7,12 @@ import re
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from stepsafe.storage.backends.files import Bytes
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
-from stepsafe.storage.files import Bytes
-from stepsafe.storage.history import START, Entry, Listing
+from stepsafe.storage.format.history import START, Entry, Listing
+from stepsafe.storage.format.manifest import Contents, DataFile, Manifest
+from stepsafe.storage.format.sealed import digest, read_sealed
 from stepsafe.storage.job import Identity, Job
-from stepsafe.storage.manifest import Contents, DataFile, Manifest
-from stepsafe.storage.sealed import digest, read_sealed
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

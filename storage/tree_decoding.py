@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from stepsafe.storage.tree import DEEPEST, FACTORIES, NUMPY_KINDS, TORCH_DTYPES, child_path
+from stepsafe.storage.tensors.tree import DEEPEST, FACTORIES, NUMPY_KINDS, TORCH_DTYPES, child_path
 
 # What decoding a malformed tree can raise.
 MALFORMED = (ValueError, TypeError, KeyError, IndexError, AttributeError, OverflowError, RuntimeError, struct.error)

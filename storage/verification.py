@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.manifest import Manifest
+from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.manifest import Manifest
 from stepsafe.storage.metrics_log import check_log
-from stepsafe.storage.sealed import digest
 from stepsafe.storage.stream import Stream
 
 

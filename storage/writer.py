@@ -15,17 +15,17 @@ from stepsafe.storage.claim import Claim
 from stepsafe.storage.committer import Commit, Committer
 from stepsafe.storage.environment import describe_environment
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError
-from stepsafe.storage.history import Entry
-from stepsafe.storage.manifest import Manifest
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.manifest import Manifest
+from stepsafe.storage.format.retention import Retention
+from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.metrics_log import Row
-from stepsafe.storage.retention import Retention
-from stepsafe.storage.sealed import as_stored
 from stepsafe.storage.stats import SaveStats
 
 if TYPE_CHECKING:
     import torch
 
-    from stepsafe.storage.staging import Snapshot, Stager
+    from stepsafe.storage.tensors.staging import Snapshot, Stager
 
 logger = logging.getLogger(__name__)
 

@@ -18,7 +18,7 @@ from typing import Any
 
 import psutil
 
-from stepsafe.tasks.channel import Channel, Message
+from stepsafe.tasks.process.channel import Channel, Message
 
 # -P keeps the working folder off the path, so that nothing in a user's project shadows a library.
 _COMMAND = [sys.executable, "-P", "-u", "-c", "import sys; from stepsafe.tasks.child import main; main(sys.argv[1])"]

@@ -12,7 +12,7 @@ from prefect.states import Completed, Failed
 
 from stepsafe.storage.errors import Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
-from stepsafe.tasks.runner import Runner, Tries
+from stepsafe.tasks.process.runner import Runner, Tries
 
 T = TypeVar("T")
 

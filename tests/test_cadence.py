@@ -3,8 +3,8 @@
 import pytest
 
 from stepsafe import BadInput
+from stepsafe.storage.cadence import LONGEST_INTERVAL, Cadence
 from stepsafe.storage.stats import SaveStats
-from stepsafe.tasks.cadence import LONGEST_INTERVAL, Cadence
 from stepsafe.tasks.specs.job_file import load_job
 
 

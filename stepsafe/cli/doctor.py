@@ -8,8 +8,8 @@ from dataclasses import asdict
 from stepsafe.cli import output
 from stepsafe.cli.options import JsonFlag
 from stepsafe.storage.backends import default_store, open_files
+from stepsafe.storage.backends.health import Check, check_store
 from stepsafe.storage.errors import BadInput, StepsafeError
-from stepsafe.storage.health import Check, check_store
 
 
 def doctor(store: str | None = None, /, *, pool: str = "stepsafe", as_json: JsonFlag = False) -> int:

@@ -31,7 +31,7 @@ def drill(
         steps: Stop every run after this many steps, without changing the job's schedule.
         store: A folder or URL to hold the scratch jobs, in place of a temporary folder.
     """
-    from stepsafe.flows import drill as flow
+    from stepsafe.tasks.drill import drill as flow
 
     with stopping_on_sigterm():
         report = flow.drill(file, kills=kills, seed=seed, steps=steps, store=store, overrides=overrides)

@@ -13,7 +13,7 @@ from stepsafe.cli.options import JsonFlag
 from stepsafe.storage.address import parse_address
 from stepsafe.storage.backends import default_store, open_files
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.selection import select_checkpoint
 from stepsafe.storage.status import job_status, step_streams
@@ -21,7 +21,7 @@ from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.wording import suggestion
 
 if TYPE_CHECKING:
-    from stepsafe.storage.difference import Difference
+    from stepsafe.storage.tensors.difference import Difference
 
 _READERS = 8
 _MOST_ROWS = 40
@@ -137,7 +137,7 @@ def diff(first: str, second: str, /, *, as_json: JsonFlag = False) -> int:
 
 
 def _differences(first: str, second: str) -> list[Difference]:
-    from stepsafe.storage.difference import differences, newest_states
+    from stepsafe.storage.tensors.difference import differences, newest_states
 
     def states(address: str) -> Any:
         url, step = parse_address(address)
@@ -151,7 +151,7 @@ def _differences(first: str, second: str) -> list[Difference]:
 
 
 def _show_tensor(store: CheckpointStore, entry: Entry, name: str, as_json: bool) -> None:
-    from stepsafe.storage.loading import load_tensors
+    from stepsafe.storage.tensors.loading import load_tensors
 
     contents = store.manifest(entry).contents
     names = [each.name for each in contents.tensors]

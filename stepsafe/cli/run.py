@@ -14,7 +14,7 @@ from stepsafe.tasks.startup import starting_up
 from stepsafe.tasks.stopping import stopping_on_sigterm
 
 if TYPE_CHECKING:
-    from stepsafe.tasks.runner import Outcome
+    from stepsafe.tasks.process.runner import Outcome
     from stepsafe.tasks.specs.base import JobSpec
 
 _PLAN_ROWS = 20
@@ -66,16 +66,16 @@ def _interrupted(spec: JobSpec) -> Paused:
 
 
 def _run_directly(spec: JobSpec) -> Outcome:
-    from stepsafe.flows.kinds import kind_of
-    from stepsafe.tasks.runner import DirectRunner
+    from stepsafe.tasks.kinds import kind_of
+    from stepsafe.tasks.process.runner import DirectRunner
 
     with DirectRunner() as runner:
         return kind_of(spec).run(spec, runner)
 
 
 def _run_on_prefect(spec: JobSpec) -> Outcome:
-    from stepsafe.flows.kinds import kind_of
-    from stepsafe.tasks.runner import early_child
+    from stepsafe.tasks.kinds import kind_of
+    from stepsafe.tasks.process.runner import early_child
 
     kind = kind_of(spec)
     kind.plan(spec)  # bad input need not wait for a server
@@ -104,7 +104,7 @@ def plan(file: Path, /, *, store: Store = None, overrides: Overrides = (), as_js
     Args:
         file: The job file: YAML, TOML or JSON.
     """
-    from stepsafe.flows.kinds import kind_of
+    from stepsafe.tasks.kinds import kind_of
     from stepsafe.tasks.specs.job_file import load_job
 
     spec = load_job(file, store, overrides)

@@ -104,7 +104,7 @@ def mirror(job: str, destination: str, /, *, public: bool = False, as_json: Json
         destination: The copy's own URL: a path, any fsspec URL, or hf://org/repo.
         public: Create the Hub repository as public. An existing one stays as it is.
     """
-    from stepsafe.tasks.transfer.mirror import mirror_job
+    from stepsafe.storage.mirror import mirror_job
 
     source = Job(job)
     source.require()

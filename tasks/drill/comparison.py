@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from stepsafe.storage.difference import Difference, differences
-from stepsafe.storage.files import is_temporary
+from stepsafe.storage.backends.files import is_temporary
+from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.sealed import digest
 from stepsafe.storage.status import step_streams
 from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.tensors.difference import Difference, differences
 
 _FOLDERS_OF_RESULTS = ("outputs", "samples")
 

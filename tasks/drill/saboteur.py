@@ -11,12 +11,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from stepsafe.storage.files import Files
-from stepsafe.tasks import child
+from stepsafe.storage.backends.files import Files
 from stepsafe.tasks.drill import faults
 from stepsafe.tasks.drill.faults import Fault
 from stepsafe.tasks.drill.suspects import Suspects
 from stepsafe.tasks.drill.trace import fingerprints
+from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, listening
 from stepsafe.tasks.training.run import current
 

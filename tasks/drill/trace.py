@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from stepsafe.storage.sealed import digest
+from stepsafe.storage.format.sealed import digest
 
 
 def fingerprints(state: Any, path: str = "") -> dict[str, str]:

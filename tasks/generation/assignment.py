@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from stepsafe.tasks.generation.planning import Batch
+from stepsafe.tasks.generation.plan import Batch
 
 
 @dataclass(frozen=True)

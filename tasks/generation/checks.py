@@ -9,7 +9,7 @@ import torch
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.devices import resolve_device
-from stepsafe.tasks.generation.inputs import Parameters, with_files_opened
+from stepsafe.tasks.generation.arguments import Parameters, with_files_opened
 from stepsafe.tasks.generation.loading import (
     builder_arguments,
     check_scheduler_arguments,
@@ -18,8 +18,8 @@ from stepsafe.tasks.generation.loading import (
     unloaded,
 )
 from stepsafe.tasks.generation.sources import locate
+from stepsafe.tasks.inputs.models import is_hub_id, local_copy
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.transfer.models import is_hub_id, local_copy
 
 
 def check_job(job: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -> dict[str, Any]:

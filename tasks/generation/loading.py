@@ -16,10 +16,10 @@ from huggingface_hub import errors as hub_errors
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.wording import suggestion
+from stepsafe.tasks.inputs.models import ModelSource, hub_refusal, is_hub_id, local_copy
+from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.replay.components import components_of
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.transfer.models import ModelSource, hub_refusal, is_hub_id, local_copy
-from stepsafe.tasks.user_code import load_function
 
 
 def pipeline_class(spec: GenerateJob, source: ModelSource) -> Any:

@@ -14,10 +14,10 @@ from PIL import Image, ImageOps
 
 from stepsafe.storage.batches import Done, batch_stream, batch_summary, done_batches, unmark_done
 from stepsafe.storage.errors import CorruptCheckpoint
+from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.sealed import json_digest
 from stepsafe.storage.store import CheckpointStore
-from stepsafe.tasks.generation import media
+from stepsafe.tasks import media
 from stepsafe.tasks.grid import grid_png
 
 logger = logging.getLogger(__name__)

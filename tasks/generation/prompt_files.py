@@ -11,9 +11,9 @@ from typing import Any
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.generation.reading import read_file
+from stepsafe.tasks.inputs.text import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
 from stepsafe.tasks.specs.arguments import is_input_file
 from stepsafe.tasks.specs.rows import MOST_ITEMS, cell_value, clean_row, column_name
-from stepsafe.tasks.text_files import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ import urllib.error
 import urllib.request
 
 from stepsafe.storage.backends import open_files
+from stepsafe.storage.backends.files import request_timeout
 from stepsafe.storage.errors import BadInput, StoreError, StoreUnavailable
-from stepsafe.storage.files import request_timeout
 
 
 def read_file(location: str, largest: int) -> bytes:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from stepsafe.storage.errors import JobFailed
-from stepsafe.tasks.generation import media
-from stepsafe.tasks.generation.planning import Batch, Item
+from stepsafe.tasks import media
+from stepsafe.tasks.generation.plan import Batch, Item
 
 _DEFAULT_FPS = 16
 _RATE_NAMES = ("output_sampling_rate", "sampling_rate", "sample_rate")

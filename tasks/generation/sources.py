@@ -8,8 +8,8 @@ from typing import Any
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.generation.trained import trained_model
+from stepsafe.tasks.inputs.models import ModelSource, find_model, is_hub_id
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.transfer.models import ModelSource, find_model, is_hub_id
 
 
 def locate(spec: GenerateJob, pins: Mapping[str, Any]) -> ModelSource:

@@ -14,10 +14,10 @@ from huggingface_hub import cached_assets_path
 
 from stepsafe.storage import CheckpointStore, pins
 from stepsafe.storage.address import parse_address
+from stepsafe.storage.backends.hub import on_hub
 from stepsafe.storage.errors import BadInput, StoreError
-from stepsafe.storage.history import Entry, position_of
+from stepsafe.storage.format.history import Entry, position_of
 from stepsafe.storage.job import JOB_FILE, Job
-from stepsafe.tasks.transfer.hub import on_hub
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from huggingface_hub.errors import HfHubHTTPError
 
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import BadInput, JobChanged
+from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.sealed import json_digest
-from stepsafe.tasks.transfer.models import find_model, hub_refusal
+from stepsafe.tasks.inputs.models import find_model, hub_refusal
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model")
 _UNUSED_PARTS = ("safety_checker", "feature_extractor", "image_encoder")

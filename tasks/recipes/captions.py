@@ -13,8 +13,8 @@ from typing import Any
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.wording import some
+from stepsafe.tasks.inputs.text import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
 from stepsafe.tasks.recipes.folder import DataFolder
-from stepsafe.tasks.text_files import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ import torch
 from diffusers import DDPMScheduler
 from diffusers.utils.torch_utils import randn_tensor
 
-from stepsafe.tasks.recipes.loop import denoising_target, draw_timesteps
+from stepsafe.tasks.recipes.fit import denoising_target, draw_timesteps
 
 Embeddings = dict[str, torch.Tensor]
 """By the names under which the pipeline takes them."""

@@ -14,7 +14,7 @@ from huggingface_hub import cached_assets_path
 
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import AttemptFailed, BadInput, StoreUnavailable
-from stepsafe.storage.sealed import digest
+from stepsafe.storage.format.sealed import digest
 from stepsafe.tasks.specs.recipe_parameters import no_data_at
 
 _THREADS = 8

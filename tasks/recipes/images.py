@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.sealed import digest
+from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.wording import some
 from stepsafe.tasks.recipes.captions import read_captions
 from stepsafe.tasks.recipes.folder import DataFolder

@@ -13,10 +13,10 @@ from torch.nn.functional import mse_loss
 
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.sealed import json_digest
 from stepsafe.tasks.grid import grid_png
-from stepsafe.tasks.recipes import loop
+from stepsafe.tasks.recipes import fit
 from stepsafe.tasks.recipes.base_model import BaseModel
 from stepsafe.tasks.recipes.families import FAMILIES, Embeddings, StableDiffusion
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
@@ -62,15 +62,15 @@ def train(run: Run, **parameters: Any) -> None:
     }
 
     def loss_of(model: torch.nn.Module, batch: dict[str, Any]) -> torch.Tensor:
-        generators = loop.sample_generators(batch)
+        generators = fit.sample_generators(batch)
         with torch.no_grad():
             latents = tuning.family.encode(batch["pixels"].to(run.device), generators)
-        with loop.autocast(settings, run.device):
+        with fit.autocast(settings, run.device):
             predicted, target = tuning.family.predict(model, latents, texts.get(batch["caption"]), generators)
         return mse_loss(predicted.float(), target)
 
     images = ImageFolder(files, settings, tuning.side, captions=captions)
-    loop.fit(run, settings, tuning.denoiser, images, loss_of, lambda: tuning.draw(texts, prompts))
+    fit.fit(run, settings, tuning.denoiser, images, loss_of, lambda: tuning.draw(texts, prompts))
 
 
 def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
@@ -85,7 +85,7 @@ def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
         for name, tensor in weights.tensors.items():
             entries[name].copy_(tensor)
         tuning.denoiser.to(device).eval()
-        return loop.publish_final_grid(url, tuning.draw(texts, prompts))
+        return fit.publish_final_grid(url, tuning.draw(texts, prompts))
 
 
 def _adapter_config(settings: LoraParameters) -> dict[str, Any]:
@@ -157,7 +157,7 @@ class _Tuning:
         for target in settings.target_modules:
             if not any(name.endswith(f".{target}") for name in names):
                 raise BadInput(f'target_modules: no layer of {type(self.denoiser).__name__} is called "{target}".')
-        with loop.seeded(seed):
+        with fit.seeded(seed):
             self.denoiser.add_adapter(LoraConfig(**_adapter_config(settings), init_lora_weights="gaussian"))
         for parameter in self.denoiser.parameters():
             if parameter.requires_grad:
@@ -166,7 +166,7 @@ class _Tuning:
     def draw(self, texts: _Texts, prompts: list[str]) -> bytes:
         tiles = []
         for seed, prompt in enumerate(prompts):
-            with loop.autocast(self._settings, self._device):
+            with fit.autocast(self._settings, self._device):
                 latents = self.family.pipeline(
                     **texts.get([prompt], guided=True),
                     height=self.side,

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepsafe.tasks.generators import capture_generators, restore_generators
 from stepsafe.tasks.replay.digests import digest, find
-from stepsafe.tasks.replay.packing import Unstorable, pack, unpack
+from stepsafe.tasks.replay.values import Unstorable, pack, unpack
+from stepsafe.tasks.rng import capture_generators, restore_generators
 
 Record = dict[str, Any]
 _MADE_FROM_CONTROLNET = re.compile(r"controlnet_\w*samples|controlnet_hidden_states|block_additional_residual")

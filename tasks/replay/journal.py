@@ -22,7 +22,7 @@ from stepsafe.storage.stream import MAIN
 
 if TYPE_CHECKING:
     from stepsafe.storage.checkpoint import Checkpoint
-    from stepsafe.storage.history import Entry
+    from stepsafe.storage.format.history import Entry
     from stepsafe.storage.writer import Writer
 
 logger = logging.getLogger(__name__)

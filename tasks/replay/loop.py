@@ -14,17 +14,17 @@ from typing import Any
 
 import torch
 
+from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.errors import PauseReason, StepsafeError
-from stepsafe.tasks.cadence import Cadence
 from stepsafe.tasks.replay.calls import Call, is_controlnet
 from stepsafe.tasks.replay.components import Parts, expected_steps
 from stepsafe.tasks.replay.digests import find
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.model_state import ModelState
-from stepsafe.tasks.replay.packing import Unstorable
 from stepsafe.tasks.replay.patches import intercepted
 from stepsafe.tasks.replay.playback import Playback
 from stepsafe.tasks.replay.recording import Recording
+from stepsafe.tasks.replay.values import Unstorable
 from stepsafe.tasks.stopping import paused
 
 logger = logging.getLogger(__name__)

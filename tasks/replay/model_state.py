@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from stepsafe.tasks.replay.components import uncompiled
-from stepsafe.tasks.replay.packing import Unstorable, is_cache_state, pack, unpack
+from stepsafe.tasks.replay.values import Unstorable, is_cache_state, pack, unpack
 
 logger = logging.getLogger(__name__)
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from stepsafe.storage.errors import Diverged
-from stepsafe.tasks.generators import restore_generators
 from stepsafe.tasks.replay.calls import Call, Record, is_controlnet
 from stepsafe.tasks.replay.digests import tensor_hash
 from stepsafe.tasks.replay.environment import differences, environment_of, within_rounding
 from stepsafe.tasks.replay.journal import Journal
+from stepsafe.tasks.rng import restore_generators
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import torch
 
-from stepsafe.tasks.cadence import Cadence
-from stepsafe.tasks.generators import capture_generators
+from stepsafe.storage.cadence import Cadence
 from stepsafe.tasks.replay.calls import Call, Record
 from stepsafe.tasks.replay.environment import environment_of
 from stepsafe.tasks.replay.journal import Journal
 from stepsafe.tasks.replay.model_state import ModelState
-from stepsafe.tasks.replay.packing import Unstorable
+from stepsafe.tasks.replay.values import Unstorable
+from stepsafe.tasks.rng import capture_generators
 
 logger = logging.getLogger(__name__)
 

@@ -11,17 +11,17 @@ from typing import Any
 import torch
 
 from stepsafe.storage.attempts import Attempt, set_goal
+from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import MAIN
-from stepsafe.tasks.cadence import Cadence
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.replay.components import Parts
 from stepsafe.tasks.replay.digests import describe, find, tensor_hash
-from stepsafe.tasks.replay.fingerprint import fingerprint
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.loop import Controls, Loop
+from stepsafe.tasks.replay.pipeline import fingerprint
 from stepsafe.tasks.stopping import Limits, graceful_stop, paused, signalled
 
 logger = logging.getLogger(__name__)

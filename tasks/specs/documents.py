@@ -14,7 +14,7 @@ from ruamel.yaml.error import YAMLError
 from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.text_files import LineProblem, decode
+from stepsafe.tasks.inputs.text import LineProblem, decode
 
 # A job travels as a flow's parameters, which Prefect limits to 512 KB.
 MAX_BYTES = 256 * 1024

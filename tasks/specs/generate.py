@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.tasks.inputs.user_code import split_reference
 from stepsafe.tasks.specs.arguments import with_inputs_located
 from stepsafe.tasks.specs.base import CheckpointSpec, JobSpec, ResourcesSpec, Spec
 from stepsafe.tasks.specs.class_names import check_class_name
 from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row
 from stepsafe.tasks.specs.values import Device, absolute_location, as_keyword, as_list, job_folder, resolve_location
-from stepsafe.tasks.user_code import split_reference
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # These may change between runs. vae_tiling is the cure for a decode that runs out of memory, so it has its own rule.

@@ -9,6 +9,7 @@ from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, Validatio
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.wording import suggestion
+from stepsafe.tasks.inputs.user_code import split_reference
 from stepsafe.tasks.specs.base import CheckpointSpec, JobSpec, ResourcesSpec, Spec
 from stepsafe.tasks.specs.recipes import BUILT_IN
 from stepsafe.tasks.specs.values import (
@@ -19,7 +20,6 @@ from stepsafe.tasks.specs.values import (
     refuse_credentials,
     resolve_location,
 )
-from stepsafe.tasks.user_code import split_reference
 
 _FREE_IN_USERS_RECIPES = ("total_steps", "workers")
 

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from stepsafe.storage import jax_state
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.tensors import jax as jax_state
 from stepsafe.storage.wording import dotted, some, suggestion, titled_lines
 from stepsafe.tasks.training.containers import ContainerMember, member_for
 from stepsafe.tasks.training.holder import Holder
 from stepsafe.tasks.training.members import DISPENSABLE, GeneratorMember, Member, Mismatch, ModuleMember
 from stepsafe.tasks.training.optimizers import OptimizerMember
-from stepsafe.tasks.transfer.contents import as_tensor, is_ema, lookup, unwrapped_names
+from stepsafe.tasks.transfer.trees import as_tensor, is_ema, lookup, unwrapped_names
 
 if TYPE_CHECKING:
     from stepsafe.storage import Checkpoint

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, Superseded
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.metrics_log import Row
 from stepsafe.storage.status import job_status
@@ -25,7 +25,7 @@ class Bookkeeping:
         self._mirror = None
         self._copies: MetricCopies | None = None
         if mirror := context.options.checkpoint.mirror:
-            from stepsafe.tasks.transfer.mirror import Mirror
+            from stepsafe.storage.mirror import Mirror
 
             # Entered first, so that its last copy has the attempt's ending.
             self._mirror = stack.enter_context(Mirror(store.job, mirror))

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from stepsafe.storage import Checkpoint, CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.errors import BadInput, Paused
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import JOB_FILE, Identity, Job
 from stepsafe.storage.metrics_log import Row
 from stepsafe.storage.pins import pinned

@@ -10,9 +10,9 @@ import torch
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.ranks import Ranks
+from stepsafe.tasks.options import Options
 from stepsafe.tasks.stopping import Limits
 from stepsafe.tasks.training.metrics import MetricLog
-from stepsafe.tasks.training.options import Options
 from stepsafe.tasks.training.tracked import Tracked
 
 

@@ -11,7 +11,7 @@ import torch
 from stepsafe.storage.wording import dotted
 from stepsafe.tasks.training.members import Path
 from stepsafe.tasks.training.tracked import Tracked
-from stepsafe.tasks.transfer.contents import is_array, leaves
+from stepsafe.tasks.transfer.trees import is_array, leaves
 
 
 def non_finite_weights(tracked: Tracked) -> list[str]:

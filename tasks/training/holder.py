@@ -6,8 +6,8 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from stepsafe.storage import jax_state
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.tensors import jax as jax_state
 
 Tree = TypeVar("Tree")
 

@@ -10,19 +10,19 @@ import torch
 from torch.utils import _pytree
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.sealed import json_digest
-from stepsafe.tasks.generators import derive_seed, seed_generators
+from stepsafe.storage.format.sealed import json_digest
 from stepsafe.tasks.progress import Progress, report
+from stepsafe.tasks.rng import derive_seed, seed_generators
 from stepsafe.tasks.stopping import graceful_stop
 from stepsafe.tasks.training import resuming
 from stepsafe.tasks.training.batching import Batching
 from stepsafe.tasks.training.bookkeeping import Bookkeeping, complete_views
 from stepsafe.tasks.training.context import Context
-from stepsafe.tasks.training.feeds import Feed, open_feed
+from stepsafe.tasks.training.data import Feed, open_feed
 from stepsafe.tasks.training.members import ModuleMember
 from stepsafe.tasks.training.notes import BATCHES, Notes
 from stepsafe.tasks.training.optimizers import OptimizerMember
-from stepsafe.tasks.training.restoring import Origin, Restorer
+from stepsafe.tasks.training.resume import Origin, Restorer
 from stepsafe.tasks.training.session import Session
 from stepsafe.tasks.training.step import Step
 from stepsafe.tasks.training.trackers import available_trackers

@@ -15,7 +15,7 @@ import torch
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.wording import some
-from stepsafe.tasks.generators import derive_seed
+from stepsafe.tasks.rng import derive_seed
 
 logger = logging.getLogger(__name__)
 

@@ -10,10 +10,10 @@ from stepsafe.storage.environment import describe_environment
 from stepsafe.storage.errors import BadInput, JobChanged
 from stepsafe.storage.job import Job
 from stepsafe.storage.wording import some, some_lines
+from stepsafe.tasks.training.hyperparameters import Change, changes
 from stepsafe.tasks.training.members import ModuleMember
 from stepsafe.tasks.training.notes import BATCHES, RANKS, Notes
-from stepsafe.tasks.training.restoring import Origin
-from stepsafe.tasks.training.settings import Change, changes
+from stepsafe.tasks.training.resume import Origin
 from stepsafe.tasks.training.tracked import Tracked
 from stepsafe.tasks.training.untracked import untracked_state
 from stepsafe.tasks.training.wrappers import regroups_gradients

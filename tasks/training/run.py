@@ -13,11 +13,12 @@ import torch
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.format.manifest import is_view_path
 from stepsafe.storage.job import Identity, Job
-from stepsafe.storage.manifest import is_view_path
 from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.budget import limits_for
-from stepsafe.tasks.generators import capture_generators, derive_seed, restore_generators, seed_generators
+from stepsafe.tasks.options import Options
+from stepsafe.tasks.rng import capture_generators, derive_seed, restore_generators, seed_generators
 from stepsafe.tasks.stopping import Limits
 from stepsafe.tasks.training import parallel
 from stepsafe.tasks.training.batching import Batching, whole_number
@@ -25,7 +26,6 @@ from stepsafe.tasks.training.bookkeeping import record_early_failure
 from stepsafe.tasks.training.context import Context, Outbox
 from stepsafe.tasks.training.kernels import deterministic_kernels
 from stepsafe.tasks.training.loop import Loop
-from stepsafe.tasks.training.options import Options
 from stepsafe.tasks.training.resuming import require_import
 from stepsafe.tasks.training.step import Step
 from stepsafe.tasks.training.tracked import Selector, Tracked
@@ -143,7 +143,7 @@ class Run:
 
     def _identify(self) -> Identity:
         if mirror := self._options.checkpoint.mirror:
-            from stepsafe.tasks.transfer.mirror import restore_if_lost
+            from stepsafe.storage.mirror import restore_if_lost
 
             restore_if_lost(self.job, mirror)
         require_import(self.job, self._options.mapping)

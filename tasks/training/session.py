@@ -17,12 +17,12 @@ from stepsafe.storage.wording import some
 from stepsafe.tasks.stopping import paused
 from stepsafe.tasks.training.bookkeeping import Bookkeeping
 from stepsafe.tasks.training.context import Context
-from stepsafe.tasks.training.feeds import Feed
+from stepsafe.tasks.training.data import Feed
 from stepsafe.tasks.training.finite import non_finite_weights
 from stepsafe.tasks.training.metrics import merge_ranks
 from stepsafe.tasks.training.notes import DATA, RANKS, Notes
 from stepsafe.tasks.training.rank_state import differing, own_state
-from stepsafe.tasks.training.restoring import Origin
+from stepsafe.tasks.training.resume import Origin
 
 # In rising order, so that the highest over the ranks is the most urgent.
 _REASONS: list[PauseReason | None] = [None, "budget", "stop", "signal"]

@@ -13,9 +13,9 @@ from torch import nn
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.wording import dotted, suggestion
 from stepsafe.tasks.training.containers import member_for
+from stepsafe.tasks.training.hyperparameters import FreshSettings
 from stepsafe.tasks.training.members import Member, ModuleMember, Path, TensorMember
 from stepsafe.tasks.training.optimizers import OptimizerMember
-from stepsafe.tasks.training.settings import FreshSettings
 
 Selector = str | torch.Tensor | nn.Module
 M = TypeVar("M", bound=Member)

@@ -12,9 +12,9 @@ import torch
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.wording import titled_lines
+from stepsafe.tasks.inputs.fetch import open_source
 from stepsafe.tasks.training.members import Mismatch, ModuleMember
-from stepsafe.tasks.transfer.formats import read_file
-from stepsafe.tasks.transfer.sources import open_source
+from stepsafe.tasks.transfer.foreign import read_file
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from stepsafe.storage.backends import open_files
+from stepsafe.storage.backends.hub import HubUpload, on_hub
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
-from stepsafe.tasks.transfer.hub import HubUpload, on_hub
 from stepsafe.tasks.transfer.packaging import LORA_FILE, lora_header, lora_tensors, write_pipeline
 from stepsafe.tasks.transfer.selection import Choice, Weights, read_weights
 from stepsafe.tasks.transfer.weights import DTYPES, write_weights

@@ -12,10 +12,10 @@ from stepsafe.storage.attempts import set_goal
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.status import publish_latest
-from stepsafe.tasks.transfer import contents
-from stepsafe.tasks.transfer.formats import Incomplete, read_json
+from stepsafe.tasks.inputs.fetch import open_source
+from stepsafe.tasks.transfer import trees
+from stepsafe.tasks.transfer.foreign import Incomplete, read_json
 from stepsafe.tasks.transfer.layouts import Foreign, find_checkpoint
-from stepsafe.tasks.transfer.sources import open_source
 
 logger = logging.getLogger(__name__)
 
@@ -35,11 +35,11 @@ def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str,
             raise BadInput(
                 f"{job.url} is inside the checkpoint to import, which must stay as it is. Choose another job."
             )
-        state = contents.without_wrappers(found.state)
-        tensors = sum(contents.is_array(value) for _, value in contents.leaves(state))
+        state = trees.without_wrappers(found.state)
+        tensors = sum(trees.is_array(value) for _, value in trees.leaves(state))
         if not tensors:
             raise BadInput(f"{found.source} holds no tensors or arrays, so there is nothing to import.")
-        rows = contents.metric_rows(state, _metrics_beside(found), found.step)
+        rows = trees.metric_rows(state, _metrics_beside(found), found.step)
         summary = _summary(found, state) | {"tensors": tensors, "metric_rows": len(rows)}
         _commit(job, found.step, state, _as_json(found.metadata) | {"imported": summary}, rows)
     set_goal(job, summary["total_steps"])
@@ -67,15 +67,15 @@ def _refuse_used(job: Job) -> None:
 
 
 def _summary(found: Foreign, state: dict[Any, Any]) -> dict[str, Any]:
-    total = state.get("total_steps", contents.lookup(state, "trainer_state.max_steps"))
+    total = state.get("total_steps", trees.lookup(state, "trainer_state.max_steps"))
     return {
         "source": str(found.source),
         "layout": found.layout,
         "step": found.step,
         "total_steps": total if isinstance(total, int) and total >= found.step else None,
         "keys": [str(key) for key in state],
-        "preemptions": contents.earlier_preemptions(state),
-        "lacks": [_NO_JOURNAL] if found.layout == "denoise-steps" else contents.lacking(state),
+        "preemptions": trees.earlier_preemptions(state),
+        "lacks": [_NO_JOURNAL] if found.layout == "denoise-steps" else trees.lacking(state),
     }
 
 
@@ -88,7 +88,7 @@ def _metrics_beside(found: Foreign) -> Any:
     except Incomplete as error:
         logger.warning("The metrics were left out: %s.", error)
         return None
-    if metrics and not contents.metric_rows({}, metrics, found.step):
+    if metrics and not trees.metric_rows({}, metrics, found.step):
         logger.warning('The metrics were left out: %s has no row with a "step" up to %d.', file, found.step)
     return metrics
 
@@ -97,4 +97,4 @@ def _as_json(metadata: Any) -> dict[str, Any]:
     """What JSON cannot hold is still in the tree."""
     items = [item for item in metadata.items() if item[0] not in _RESERVED] if isinstance(metadata, dict) else []
     plain = (str, int, float, type(None))
-    return {str(key): part for key, part in items if all(isinstance(leaf, plain) for _, leaf in contents.leaves(part))}
+    return {str(key): part for key, part in items if all(isinstance(leaf, plain) for _, leaf in trees.leaves(part))}

@@ -10,9 +10,9 @@ from typing import Any
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.wording import some_lines
-from stepsafe.tasks.transfer.contents import recorded_step
-from stepsafe.tasks.transfer.formats import Incomplete, read_file, read_json, read_orbax
-from stepsafe.tasks.transfer.sources import Source
+from stepsafe.tasks.inputs.fetch import Source
+from stepsafe.tasks.transfer.foreign import Incomplete, read_file, read_json, read_orbax
+from stepsafe.tasks.transfer.trees import recorded_step
 
 logger = logging.getLogger(__name__)
 

@@ -9,15 +9,15 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.backends.files import Bytes, is_temporary
+from stepsafe.storage.backends.hub import holding
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
-from stepsafe.storage.files import Bytes, is_temporary
-from stepsafe.storage.history import Entry, Listing, marker_name, position_of
+from stepsafe.storage.format.history import Entry, Listing, marker_name, position_of
+from stepsafe.storage.format.manifest import is_view_path
+from stepsafe.storage.format.sealed import digest, read_sealed, seal
 from stepsafe.storage.job import JOB_FILE, Job
-from stepsafe.storage.manifest import is_view_path
 from stepsafe.storage.pins import lasting_pins
-from stepsafe.storage.sealed import digest, read_sealed, seal
 from stepsafe.storage.stream import Stream
-from stepsafe.tasks.transfer.hub import holding
 
 _THREADS = 4
 _SMALL_FILE = 4096

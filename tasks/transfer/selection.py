@@ -10,13 +10,13 @@ from typing import Any, Literal
 import torch
 
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.backends.hub import holding
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.history import Entry
+from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.selection import select_store
 from stepsafe.storage.wording import dotted, some, suggestion
-from stepsafe.tasks.transfer.contents import as_tensor, is_array, is_ema, leaves, lookup
-from stepsafe.tasks.transfer.hub import holding
+from stepsafe.tasks.transfer.trees import as_tensor, is_array, is_ema, leaves, lookup
 
 logger = logging.getLogger(__name__)
 

@@ -3,10 +3,10 @@
 import json
 import pkgutil
 
-from stepsafe.flows.generation_tasks import run_generation
 from stepsafe.storage.errors import AttemptFailed, Paused, StepsafeError, Superseded
-from stepsafe.tasks import child
-from stepsafe.tasks.runner import DirectRunner
+from stepsafe.tasks.generation.job import run_generation
+from stepsafe.tasks.process import child
+from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.specs.generate import GenerateJob
 
 

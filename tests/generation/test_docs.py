@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from ruamel.yaml import YAML
 
-from stepsafe.flows.generation_tasks import plan_generation
+from stepsafe.tasks.generation.job import plan_generation
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.specs.job_file import load_job
 from tests.generation import tiny

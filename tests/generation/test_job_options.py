@@ -190,7 +190,7 @@ def test_the_newest_video_and_audio_latents_can_be_shown_and_exported(tmp_path):
 
 @pytest.mark.parametrize(("name", "kind"), [("flux", d.FluxPipeline), ("wan", d.WanPipeline)])
 def test_the_full_size_examples_pass_arguments_that_exist(name, kind):
-    from stepsafe.tasks.generation.inputs import Parameters
+    from stepsafe.tasks.generation.arguments import Parameters
 
     spec = load_job(ROOT / "examples" / f"generate-{name}.yaml")
     Parameters.of(kind).check([*spec.arguments, "prompt"])

@@ -13,13 +13,13 @@ import torch
 from PIL import Image
 from pydantic import ValidationError
 
-from stepsafe.flows.generation_tasks import plan_generation
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import BadInput, JobChanged, JobFailed, Paused, StoreError
-from stepsafe.storage.files import Files
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
-from stepsafe.tasks.generation import worker
+from stepsafe.tasks.generation import child
+from stepsafe.tasks.generation.job import plan_generation
 from stepsafe.tasks.generation.sources import locate
 from tests.generation import tiny
 from tests.generation.helpers import pixels
@@ -146,7 +146,7 @@ def test_an_output_lost_with_its_checkpoint_is_generated_again(ddpm_jobs):
     assert (ddpm_jobs.files(), steps_computed(ddpm_jobs)) == (files, [12, 4])
 
 
-@pytest.mark.parametrize("dies_in", ["stepsafe.storage.writer.Writer.forget_earlier", f"{worker.__name__}.mark_done"])
+@pytest.mark.parametrize("dies_in", ["stepsafe.storage.writer.Writer.forget_earlier", f"{child.__name__}.mark_done"])
 def test_a_death_after_the_outputs_were_committed_costs_no_step(dies_in, ddpm_jobs, monkeypatch):
     def die(*_):
         raise RuntimeError("killed")

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from stepsafe.flows.generation_tasks import run_generation
 from stepsafe.storage.errors import Paused
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
-from stepsafe.tasks.runner import DirectRunner
+from stepsafe.tasks.generation.job import run_generation
+from stepsafe.tasks.process.runner import DirectRunner
 from tests.generation import tiny
 from tests.orchestration.stack import SHORT_WINDOWS, Stack, eventually
 from tests.support.processes import wait_until

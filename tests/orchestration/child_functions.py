@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from stepsafe.storage.errors import JobFailed, Paused
-from stepsafe.tasks.child import lifetime
+from stepsafe.tasks.process.child import lifetime
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.stopping import graceful_stop, signalled
 

@@ -7,8 +7,8 @@ from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks.budget import limits_for, next_time_of_day
+from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.progress import Progress, report
-from stepsafe.tasks.runner import DirectRunner
 from stepsafe.tasks.specs.base import BudgetSpec
 from stepsafe.tasks.stopping import Limits
 

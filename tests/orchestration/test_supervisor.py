@@ -9,9 +9,9 @@ import psutil
 import pytest
 
 from stepsafe.storage.errors import AttemptFailed, JobFailed, Paused
+from stepsafe.tasks.process.runner import DirectRunner, early_child
+from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.progress import Progress, listening
-from stepsafe.tasks.runner import DirectRunner, early_child
-from stepsafe.tasks.supervisor import Supervisor
 from tests.orchestration.stack import alive
 from tests.support.command import ROOT
 from tests.support.processes import wait_until
@@ -76,7 +76,7 @@ def test_an_interrupted_caller_waits_for_the_save(tmp_path):
 
 
 def test_a_child_that_will_not_stop_is_killed(monkeypatch):
-    monkeypatch.setattr("stepsafe.tasks.supervisor.GRACE_SECONDS", 0)
+    monkeypatch.setattr("stepsafe.tasks.process.supervisor.GRACE_SECONDS", 0)
     with Supervisor() as child:
         pid = child.call("os:getpid")
         with listening(interrupt), pytest.raises(KeyboardInterrupt):
@@ -85,7 +85,7 @@ def test_a_child_that_will_not_stop_is_killed(monkeypatch):
 
 
 def test_an_orphan_saves_and_ends_though_its_output_has_no_reader(tmp_path):
-    code = f"from stepsafe.tasks.supervisor import Supervisor; Supervisor().call('{CHILD}:loop', folder='{tmp_path}')"
+    code = f"from stepsafe.tasks.process.supervisor import Supervisor; Supervisor().call('{CHILD}:loop', folder='{tmp_path}')"
     with subprocess.Popen([sys.executable, "-c", code], start_new_session=True) as parent:
         (pid,) = wait_until(lambda: pids(tmp_path, "looping"))
         parent.kill()

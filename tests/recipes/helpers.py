@@ -9,12 +9,12 @@ import transformers as t
 
 import stepsafe
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.files import Files
+from stepsafe.storage.backends.files import Files
 from stepsafe.storage.job import Job
+from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.progress import listening
 from stepsafe.tasks.specs.recipes import BUILT_IN
-from stepsafe.tasks.transfer.contents import leaves
-from stepsafe.tasks.user_code import load_function
+from stepsafe.tasks.transfer.trees import leaves
 from tests.generation import tiny
 
 TINY_UNET = {"block_out_channels": [8, 8], "layers_per_block": 1, "norm_num_groups": 4, "sample_size": 8}

@@ -12,8 +12,8 @@ from PIL import Image
 
 from stepsafe import BadInput
 from stepsafe.storage.backends import open_files
+from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import AttemptFailed
-from stepsafe.storage.files import Files
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
 from stepsafe.tasks.specs.recipe_parameters import DiffusionParameters
 

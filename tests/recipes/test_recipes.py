@@ -13,7 +13,7 @@ from stepsafe import BadInput, JobChanged, Paused
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
 from stepsafe.tasks.recipes.families import FAMILIES
-from stepsafe.tasks.recipes.loop import rate_factor
+from stepsafe.tasks.recipes.fit import rate_factor
 from stepsafe.tasks.specs.recipe_parameters import DiffusionParameters
 from tests.generation import tiny
 from tests.recipes.helpers import TINY_UNET, attempt, parameters_for, write_images

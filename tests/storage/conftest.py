@@ -2,7 +2,7 @@ import uuid
 
 import pytest
 
-from stepsafe.storage import files
+from stepsafe.storage.backends import files
 from tests.storage import helpers
 
 

@@ -12,9 +12,9 @@ import torch
 from stepsafe import BadInput, JobChanged, Superseded
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends import open_files
-from stepsafe.storage.buffers import Buffer
 from stepsafe.storage.job import Job
 from stepsafe.storage.removal import remove_job
+from stepsafe.storage.tensors.buffers import Buffer
 from tests.storage.helpers import assert_same, once, paths_of, save_steps, state_of, unnamed_files
 
 

@@ -11,12 +11,13 @@ import pytest
 import torch
 
 from stepsafe import BadInput, StepsafeError
-from stepsafe.storage import CheckpointStore, staging
+from stepsafe.storage import CheckpointStore
 from stepsafe.storage.claim import Claim
 from stepsafe.storage.committer import Commit, Committer
-from stepsafe.storage.history import Entry
-from stepsafe.storage.manifest import LARGEST_FILE, Contents
-from stepsafe.storage.retention import Best, Retention
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.manifest import LARGEST_FILE, Contents
+from stepsafe.storage.format.retention import Best, Retention
+from stepsafe.storage.tensors import staging
 from tests.storage.helpers import assert_same, intercept, once, recorded, save_steps, state_of, unnamed_files
 from tests.support.proxy import FaultyProxy
 

@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from stepsafe import CorruptCheckpoint, NewerFormat
-from stepsafe.storage import CheckpointStore, sealed
+from stepsafe.storage import CheckpointStore
+from stepsafe.storage.format import sealed
 from stepsafe.storage.garbage import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.verification import verify_job

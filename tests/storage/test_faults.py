@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from stepsafe import BadInput, StoreError, StoreUnavailable
-from stepsafe.storage import CheckpointStore, s3_files
+from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends import open_files
-from stepsafe.storage.files import TRIES
+from stepsafe.storage.backends import s3 as s3_files
+from stepsafe.storage.backends.files import TRIES
 from stepsafe.storage.garbage import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.verification import verify_job

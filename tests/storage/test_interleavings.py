@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from stepsafe import BadInput, CorruptCheckpoint, JobChanged, Superseded
-from stepsafe.storage import CheckpointStore, loading, pins
+from stepsafe.storage import CheckpointStore, pins
 from stepsafe.storage.garbage import collect_garbage
 from stepsafe.storage.job import Job
+from stepsafe.storage.tensors import loading
 from tests.storage.helpers import assert_same, flip_bit, intercept, state_of
 
 

@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stepsafe import CorruptCheckpoint
-from stepsafe.storage import CheckpointStore, sealed
-from stepsafe.storage.tree import Shards
+from stepsafe.storage import CheckpointStore
+from stepsafe.storage.format import sealed
+from stepsafe.storage.tensors.tree import Shards
 from tests.storage.helpers import paths_of, recorded
 
 Point = collections.namedtuple("Point", "x")

@@ -4,8 +4,8 @@ import pytest
 
 from stepsafe import BadInput
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.history import Entry
-from stepsafe.storage.retention import Best, Retention
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.retention import Best, Retention
 from tests.storage.helpers import save_steps, state_of, unnamed_files
 
 LOSSES = {10: 5.0, 20: 1.0, 30: float("nan"), 40: 1.0, 50: None, 60: 9.0, 70: 4.0}

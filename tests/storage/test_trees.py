@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as np_st
 
 from stepsafe import BadInput
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.tree import TORCH_DTYPES, Shards
+from stepsafe.storage.tensors.tree import TORCH_DTYPES, Shards
 from tests.storage.helpers import assert_same, paths_of
 
 Point = collections.namedtuple("Point", "x y")

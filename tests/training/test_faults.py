@@ -12,8 +12,8 @@ import stepsafe
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
+from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.progress import listening
-from stepsafe.tasks.user_code import load_function
 from tests.support.command import ROOT, invoke
 from tests.support.processes import start, wait_until
 from tests.training.loops import damage, die_after_writes, result, train, warnings_in

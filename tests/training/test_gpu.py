@@ -11,7 +11,7 @@ from torch import nn
 
 import stepsafe
 from stepsafe.storage import CheckpointStore
-from stepsafe.tasks.generators import capture_generators, restore_generators
+from stepsafe.tasks.rng import capture_generators, restore_generators
 from stepsafe.tasks.training.launcher import through_torchrun
 from tests.support.command import ROOT
 from tests.training.loops import result

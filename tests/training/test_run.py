@@ -15,7 +15,7 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import JobFailed
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
-from stepsafe.tasks.generators import capture_generators, restore_generators
+from stepsafe.tasks.rng import capture_generators, restore_generators
 from tests.training.loops import Noisy, exactly, network, result, train, warnings_in
 
 

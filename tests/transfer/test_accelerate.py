@@ -7,8 +7,8 @@ import pytest
 
 from stepsafe import Paused, Run
 from stepsafe.storage import CheckpointStore
+from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.progress import listening
-from stepsafe.tasks.user_code import load_function
 from tests.recipes.helpers import outcome
 from tests.support.command import ROOT
 from tests.support.processes import free_port, start

@@ -7,13 +7,12 @@ import pytest
 import torch
 
 from stepsafe import Paused, Run, StepsafeError, Superseded
-from stepsafe.storage import CheckpointStore
+from stepsafe.storage import CheckpointStore, mirror
+from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.files import Files
 from stepsafe.storage.job import Job
+from stepsafe.storage.mirror import mirror_job, restore_if_lost
 from stepsafe.storage.status import job_status
-from stepsafe.tasks.transfer import mirror
-from stepsafe.tasks.transfer.mirror import mirror_job, restore_if_lost
 from stepsafe.tasks.transfer.replica import Update
 from tests.recipes.helpers import outcome
 from tests.support.command import invoke
@@ -160,8 +159,8 @@ def test_a_job_does_not_start_from_zero_because_its_mirror_is_silent(tmp_path, m
     def unreachable(self, path, limit):
         raise ConnectionError("no route")
 
-    monkeypatch.setattr("stepsafe.storage.fsspec_files.FsspecFiles._read", unreachable)
-    monkeypatch.setattr("stepsafe.storage.files.FIRST_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr("stepsafe.storage.backends.generic.FsspecFiles._read", unreachable)
+    monkeypatch.setattr("stepsafe.storage.backends.files.FIRST_BACKOFF_SECONDS", 0)
     with pytest.raises(StepsafeError, match="cannot say whether there was one"):
         train(tmp_path, mirror="memory://silent")
     assert Job(tmp_path).identity() is None

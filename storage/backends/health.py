@@ -1,0 +1,62 @@
+"""Trying out, for real, each thing that the commit protocol asks of a store."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Literal
+
+from stepsafe.storage.backends.files import Files
+from stepsafe.storage.errors import StepsafeError, StoreError
+
+_RIVALS = 4
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    result: Literal["ok", "warning", "failed"]
+    detail: str
+
+
+def check_store(files: Files) -> Iterator[Check]:
+    """Works in a scratch folder of its own, which it removes."""
+    folder = f".stepsafe-doctor-{os.urandom(4).hex()}"
+    data = os.urandom(1024)
+
+    def write() -> None:
+        files.publish(f"{folder}/written", data)
+        if files.read(f"{folder}/written") != data:
+            raise StoreError(f"{files.url} gave back other bytes than were written. Do not keep jobs there.")
+
+    def create() -> str | None:
+        with ThreadPoolExecutor(_RIVALS) as rivals:
+            winners = sum(rivals.map(lambda rival: files.create(f"{folder}/created", b"%d" % rival), range(_RIVALS)))
+        if winners == 1 and files.exclusive:
+            return None
+        return "this store has none, so two attempts that start at the same instant may not notice each other"
+
+    def list_() -> None:
+        if set(files.list(folder)) != {"written", "created"}:
+            raise StoreError(f"{files.url} does not list new files at once, and fencing needs that.")
+
+    def delete() -> None:
+        files.delete_tree(folder)
+        if files.list(folder):
+            raise StoreError(f"{files.url} still lists deleted files.")
+
+    yield (first := _timed("write", write))
+    if first.result == "ok":
+        yield from (_timed(*each) for each in [("exclusive create", create), ("list", list_), ("delete", delete)])
+
+
+def _timed(name: str, attempt: Callable[[], str | None]) -> Check:
+    began = time.perf_counter()
+    try:
+        weakness = attempt()
+    except (StepsafeError, FileNotFoundError) as error:
+        return Check(name, "failed", str(error))
+    return Check(name, "warning" if weakness else "ok", weakness or f"{1000 * (time.perf_counter() - began):.0f} ms")

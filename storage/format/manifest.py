@@ -1,0 +1,183 @@
+"""What a manifest holds, and the checks that make one from an untrusted store safe to load."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import Field, TypeAdapter, ValidationError
+
+from stepsafe.storage.backends.files import is_inside
+from stepsafe.storage.dtypes import DTYPES
+from stepsafe.storage.errors import CorruptCheckpoint
+from stepsafe.storage.format.retention import Retention
+from stepsafe.storage.format.sealed import seal
+
+LARGEST_FILE = 16 << 20
+MOST_DIMENSIONS = 64
+# Strides may leave gaps, but a tensor may not ask for more memory than this many times its elements.
+SPARSEST_LAYOUT = 16
+
+Count = Annotated[int, Field(ge=0, lt=1 << 62, strict=True)]
+Dimensions = Annotated[tuple[Count, ...], Field(max_length=MOST_DIMENSIONS)]
+FileName = Annotated[str, Field(pattern=r"^[0-9]+-[0-9]+[0-9a-z-]*\.[a-z]+$", max_length=100)]
+
+
+class DataFile(NamedTuple):
+    size: Annotated[int, Field(ge=0, le=LARGEST_FILE)]
+    xxh3: str
+
+
+class Piece(NamedTuple):
+    """A run of a tensor's bytes, in row-major order, and where it lies."""
+
+    file: str
+    offset: Count
+    size: Count
+    xxh3: str
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Either its own `pieces`, or a window into the memory of the tensor numbered `base`."""
+
+    name: str
+    dtype: str
+    shape: Dimensions
+    pieces: tuple[Piece, ...] = ()
+    stride: Dimensions | None = None
+    base: Count | None = None
+    offset: Count = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * DTYPES[self.dtype].itemsize
+
+    @property
+    def extent(self) -> int:
+        """The bytes from its first element to the end of its last."""
+        return self.size if self.stride is None else span(self.shape, self.stride) * DTYPES[self.dtype].itemsize
+
+
+class Attachment(NamedTuple):
+    """The bytes of a view, kept as the tensor with this number."""
+
+    tensor: Count
+    xxh3: str
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A state once its data files are written."""
+
+    tree: Any
+    tensors: list[StoredTensor]
+    files: dict[FileName, DataFile]
+    attachments: dict[str, Attachment] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Manifest:
+    step: Count
+    position: str
+    parent: str | None
+    created: str
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    environment: dict[str, Any]
+    retention: Retention
+    log: FileName | None
+    contents: Contents
+
+    @property
+    def views(self) -> dict[str, str]:
+        """The hash of each view that this checkpoint published, by its path in the job."""
+        return {path: attachment.xxh3 for path, attachment in self.contents.attachments.items()}
+
+    def to_bytes(self) -> bytes:
+        tensors = [
+            {key: value for key, value in vars(tensor).items() if value is not None} for tensor in self.contents.tensors
+        ]
+        contents = {**vars(self.contents), "tensors": tensors}
+        return seal({**vars(self), "retention": self.retention.to_json(), "contents": contents})
+
+    @staticmethod
+    def from_json(fields: dict[str, Any], where: str) -> Manifest:
+        try:
+            manifest = _adapter().validate_python(fields)
+            _check(manifest.contents)
+        except ValidationError as error:
+            first = error.errors(include_input=False)[0]
+            raise CorruptCheckpoint(f"{where} is malformed at {'.'.join(map(str, first['loc']))[:200]}") from None
+        except ValueError as error:
+            raise CorruptCheckpoint(f"{where} is malformed: {str(error)[:200]}") from None
+        return manifest
+
+
+def span(shape: Sequence[int], stride: Sequence[int]) -> int:
+    """How many elements of memory a strided tensor reaches over."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+
+
+def overlaps_itself(shape: Sequence[int], stride: Sequence[int]) -> bool:
+    """Whether two elements may share memory, as after `expand` or `unfold`."""
+    reached = 1
+    for step, size in sorted(zip(stride, shape, strict=True)):
+        if size > 1 and step < reached:
+            return 0 not in shape
+        reached += (size - 1) * step
+    return False
+
+
+def is_view_path(path: str) -> bool:
+    return is_inside(path) and path != "job.json" and not path.startswith("state-")
+
+
+@functools.cache
+def _adapter() -> TypeAdapter[Manifest]:
+    return TypeAdapter(Manifest)
+
+
+def _check(contents: Contents) -> None:
+    for tensor in contents.tensors:
+        if tensor.dtype not in DTYPES or math.prod(size or 1 for size in tensor.shape) >= 1 << 58:
+            raise ValueError(f"{tensor.name} has an impossible dtype or shape")
+        if tensor.stride is not None and len(tensor.stride) != len(tensor.shape):
+            raise ValueError(f"{tensor.name} has strides that do not fit its shape")
+    for tensor in contents.tensors:
+        if tensor.base is None:
+            _check_pieces(tensor, contents.files)
+        else:
+            _check_window(tensor, tensor.base, contents.tensors)
+    # Pieces that shared bytes would let a small file fill any amount of memory.
+    pieces = sorted(piece for tensor in contents.tensors for piece in tensor.pieces)
+    if any(a.file == b.file and a.offset + a.size > b.offset for a, b in itertools.pairwise(pieces)):
+        raise ValueError("two pieces overlap")
+    for path, attachment in contents.attachments.items():
+        if not is_view_path(path) or attachment.tensor >= len(contents.tensors):
+            raise ValueError(f"{path!r} cannot be a view")
+
+
+def _check_pieces(tensor: StoredTensor, files: dict[str, DataFile]) -> None:
+    itemsize = DTYPES[tensor.dtype].itemsize
+    if sum(piece.size for piece in tensor.pieces) != tensor.size:
+        raise ValueError(f"the pieces of {tensor.name} do not add up to its shape")
+    for piece in tensor.pieces:
+        inside = piece.file in files and 0 < piece.size <= files[piece.file].size - piece.offset
+        if not inside or piece.size % itemsize or piece.offset % itemsize:
+            raise ValueError(f"a piece of {tensor.name} does not fit its file")
+    if tensor.stride is not None and (
+        overlaps_itself(tensor.shape, tensor.stride) or tensor.extent > SPARSEST_LAYOUT * tensor.size
+    ):
+        raise ValueError(f"{tensor.name} has impossible strides")
+
+
+def _check_window(tensor: StoredTensor, base: int, tensors: list[StoredTensor]) -> None:
+    if base >= len(tensors) or tensors[base].base is not None or tensor.stride is None or tensor.pieces:
+        raise ValueError(f"{tensor.name} shares memory with nothing")
+    if tensor.offset % DTYPES[tensor.dtype].itemsize or tensor.offset + tensor.extent > tensors[base].extent:
+        raise ValueError(f"{tensor.name} reaches outside the memory that it shares")

@@ -1,0 +1,103 @@
+"""Which memory a state's tensors use, so that what they share is stored once and their strides come back."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from stepsafe.storage.format.manifest import SPARSEST_LAYOUT, StoredTensor, overlaps_itself, span
+from stepsafe.storage.tensors.tree import DTYPE_NAMES
+
+_WIDEST_ELEMENT = 16
+_LONGEST_NAME = 300
+
+
+def geometry(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
+    """All that `Memory` depends on, cheap enough to compare at every save."""
+    first_user: dict[int, int] = {}
+    found = []
+    for index, tensor in enumerate(tensors):
+        offset = int(tensor.storage_offset())
+        # A lazily conjugated or negated view does not hold the values that its memory does.
+        alone = tensor.is_conj() or tensor.is_neg() or not tensor.numel()
+        owner = index if alone else first_user.setdefault(tensor.data_ptr() - offset * tensor.itemsize, index)
+        found.append((tensor.dtype, tensor.shape, tensor.stride(), offset, -1 if alone else owner))
+    return found
+
+
+@dataclass(frozen=True)
+class _Span:
+    """Bytes of a storage that several tensors look into, and none covers."""
+
+    farthest_user: int
+    start: int
+    size: int
+
+
+class Memory:
+    """The manifest's tensor table, less the pieces. Spans are numbered after the state's own tensors."""
+
+    def __init__(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+        self._taken = {"__metadata__"}  # safetensors reserves it
+        self._spans: list[_Span] = []
+        self.table = [self._by_value(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
+        self.users: dict[int, list[int]] = {}
+        groups: dict[int, list[int]] = defaultdict(list)
+        for index, (*_, owner) in enumerate(geometry(tensors)):
+            if owner >= 0:
+                groups[owner].append(index)
+        for group in groups.values():
+            if len(group) > 1 or overlaps_itself(tensors[group[0]].shape, tensors[group[0]].stride()):
+                self._share(group, tensors)
+
+    def sources(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """What to copy for each row of the table."""
+        spans = []
+        for each in self._spans:
+            user = tensors[each.farthest_user]
+            raw = torch.empty(0, dtype=torch.uint8, device=user.device)
+            spans.append(raw.set_(user.untyped_storage(), each.start, (each.size,), (1,)))
+        return [*tensors, *spans]
+
+    def _by_value(self, name: str, tensor: torch.Tensor) -> StoredTensor:
+        shape, stride = tuple(tensor.shape), tensor.stride()
+        usual = stride == torch.empty(shape, device="meta").stride()
+        keep = not overlaps_itself(shape, stride) and span(shape, stride) <= SPARSEST_LAYOUT * tensor.numel()
+        return StoredTensor(
+            self._unique(name), DTYPE_NAMES[tensor.dtype], shape, (), stride if keep and not usual else None
+        )
+
+    def _share(self, group: list[int], tensors: Sequence[torch.Tensor]) -> None:
+        starts = {index: int(tensors[index].storage_offset()) * tensors[index].itemsize for index in group}
+        ends = {i: starts[i] + span(tensors[i].shape, tensors[i].stride()) * tensors[i].itemsize for i in group}
+        start, end = min(starts.values()), max(ends.values())
+        widest = max(tensors[index].itemsize for index in group)
+        base = next((i for i in group if start % widest == 0 and _fills(tensors[i], starts[i], start, end)), None)
+        if base is None:
+            start -= start % _WIDEST_ELEMENT
+            base = len(self.table)
+            self._spans.append(_Span(max(group, key=ends.__getitem__), start, end - start))
+            self.table.append(
+                StoredTensor(self._unique(f"{self.table[group[0]].name}:shared"), "uint8", (end - start,))
+            )
+        self.users[base] = group
+        for index in group:
+            if index != base:
+                stride, offset = tensors[index].stride(), starts[index] - start
+                self.table[index] = replace(self.table[index], stride=stride, base=base, offset=offset)
+
+    def _unique(self, path: str) -> str:
+        name = candidate = path.encode(errors="replace").decode()[-_LONGEST_NAME:] or "state"
+        while candidate in self._taken:
+            candidate = f"{name}#{len(self._taken)}" if candidate == name else f"{candidate}#"
+        self._taken.add(candidate)
+        return candidate
+
+
+def _fills(tensor: torch.Tensor, at: int, start: int, end: int) -> bool:
+    dense = span(tensor.shape, tensor.stride()) == tensor.numel() and not overlaps_itself(tensor.shape, tensor.stride())
+    return dense and at == start and tensor.nbytes == end - start

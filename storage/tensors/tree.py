@@ -1,0 +1,183 @@
+"""A state as JSON plus numbered tensors. Values that JSON lacks become one-key objects, such as {"tuple": [1, 2]}."""
+
+from __future__ import annotations
+
+import base64
+import collections
+import math
+import struct
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepsafe.storage.dtypes import DTYPES
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.format.manifest import MOST_DIMENSIONS
+from stepsafe.storage.tensors.jax import is_jax, to_plain
+
+DEEPEST = 64
+TORCH_DTYPES: dict[str, torch.dtype] = {name: getattr(torch, name) for name in DTYPES if hasattr(torch, name)}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+FACTORIES = {factory.__name__: factory for factory in (int, float, list, dict, set)}
+NUMPY_KINDS = "biufcmMSU"
+
+# Other languages read JSON numbers as doubles.
+_LARGEST_EXACT_INTEGER = 1 << 53
+_LONGEST_INLINE_BYTES = 1024
+
+
+@dataclass(frozen=True)
+class Shards:
+    """One tensor given in parts, each with its offset along every dimension. It loads as a whole tensor."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    chunks: list[tuple[tuple[int, ...], torch.Tensor]]
+
+
+class Flattened:
+    """`tree` refers to `tensors` by index. The tensors are still the caller's: nothing has been copied."""
+
+    def __init__(self, state: Any) -> None:
+        self.names: list[str] = []
+        self.tensors: list[torch.Tensor] = []
+        self.tree = self._encode(state, "", 0)
+
+    def add_bytes(self, data: bytes | bytearray, path: str) -> int:
+        return self._add(torch.from_numpy(np.frombuffer(bytearray(data), np.uint8)), path)
+
+    def _add(self, tensor: torch.Tensor, path: str) -> int:
+        self.names.append(path)
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def _encode(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if kind in PLAIN_TENSORS:
+            return {"tensor": self._tensor(value, path)}
+        if encode := _SCALARS.get(kind):
+            return encode(value)
+        if depth >= DEEPEST:
+            raise _refusal(path[:200], f"is nested more than {DEEPEST} deep, or contains itself")
+        if kind in (dict, collections.OrderedDict, collections.Counter, collections.defaultdict):
+            return self._mapping(value, path, depth + 1)
+        if kind is list:
+            return self._items(value, path, depth + 1)
+        if kind in (tuple, set, frozenset):
+            return {kind.__name__: self._items(value, path, depth + 1)}
+        return self._rarer(value, path, depth + 1)
+
+    def _rarer(self, value: Any, path: str, depth: int) -> Any:
+        kind = type(value)
+        if kind in (bytes, bytearray):
+            return {kind.__name__: self._blob(value, path)}
+        if kind is collections.deque:
+            return {"deque": [self._items(value, path, depth), value.maxlen]}
+        if isinstance(value, tuple) and hasattr(kind, "_fields"):
+            fields = dict(zip(kind._fields, value, strict=True))
+            return {"namedtuple": [kind.__module__, kind.__qualname__, self._pairs(fields, path, depth)]}
+        if kind is np.ndarray or isinstance(value, np.generic):
+            return self._array(value, path)
+        if isinstance(value, np.dtype):
+            return {"numpy_dtype": _numpy_name(value, path)}
+        if kind is Shards:
+            chunks = [[list(at), self._tensor(part, f"{path}{list(at)}")] for at, part in value.chunks]
+            return {"shards": [DTYPE_NAMES[value.dtype], list(value.shape), chunks]}
+        if is_jax(value):
+            return self._encode(to_plain(value), path, depth)
+        raise _refusal(path, f"is a {kind.__module__}.{kind.__qualname__}")
+
+    def _tensor(self, tensor: torch.Tensor, path: str) -> int:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise _refusal(path, "is a sparse or nested tensor")
+        if tensor.is_meta:
+            raise _refusal(path, "is a meta tensor, which has no values")
+        if tensor.dtype not in DTYPE_NAMES or tensor.ndim > MOST_DIMENSIONS:
+            raise _refusal(path, f"is a tensor of {tensor.dtype} with {tensor.ndim} dimensions")
+        return self._add(tensor, path)
+
+    def _items(self, items: Iterable[Any], path: str, depth: int) -> list[Any]:
+        return [self._encode(item, child_path(path, index), depth) for index, item in enumerate(items)]
+
+    def _pairs(self, mapping: Mapping[Any, Any], path: str, depth: int) -> Any:
+        prefix, encode = f"{path}." if path else "", self._encode
+        if "$float" not in mapping and all(type(key) is str for key in mapping):
+            return {key: encode(item, prefix + key, depth) for key, item in mapping.items()}
+        return [
+            [encode(key, f"{prefix}<key>", depth), encode(item, child_path(path, key), depth)]
+            for key, item in mapping.items()
+        ]
+
+    def _mapping(self, mapping: Any, path: str, depth: int) -> Any:
+        pairs = self._pairs(mapping, path, depth)
+        if type(mapping) is collections.OrderedDict:
+            # A module's state_dict keeps its layers' versions here, and load_state_dict reads them.
+            versions = getattr(mapping, "_metadata", None)
+            return {"ordered": [pairs, self._encode(versions, child_path(path, "_metadata"), depth)]}
+        if type(mapping) is collections.defaultdict:
+            factory = mapping.default_factory
+            if factory is not None and factory not in FACTORIES.values():
+                raise _refusal(path, f"is a defaultdict of {factory!r}")
+            return {"defaultdict": [pairs, factory and factory.__name__]}
+        return {"dict" if type(mapping) is dict else "counter": pairs}
+
+    def _blob(self, data: bytes | bytearray, path: str) -> str | int:
+        return base64.b64encode(data).decode() if len(data) <= _LONGEST_INLINE_BYTES else self.add_bytes(data, path)
+
+    def _array(self, value: Any, path: str) -> Any:
+        name = _numpy_name(value.dtype, path)
+        if isinstance(value, np.generic):
+            return {"numpy_scalar": [name, self._blob(value.tobytes()[: value.dtype.itemsize], path)]}
+        fortran = value.flags.f_contiguous and not value.flags.c_contiguous
+        in_memory_order = np.ascontiguousarray(value.T if fortran else value)
+        dtype = TORCH_DTYPES.get(value.dtype.name) if value.dtype.isnative else None
+        if value.size == 0:
+            return {"ndarray": [name, list(value.shape), "C", ""]}
+        raw = torch.from_numpy(np.require(in_memory_order.reshape(-1).view(np.uint8), requirements="W"))
+        tensor = raw if dtype is None else raw.view(dtype).view(value.shape[::-1] if fortran else value.shape)
+        return {"ndarray": [name, list(value.shape), "F" if fortran else "C", self._add(tensor, path)]}
+
+
+def child_path(path: str, key: Any) -> str:
+    # str() refuses integers of more than 4,300 digits.
+    try:
+        return f"{path}.{key}" if path else str(key)
+    except ValueError:
+        return f"{path}.<key>"
+
+
+def _float(value: float) -> Any:
+    return value if math.isfinite(value) else {"float": struct.pack(">d", value).hex()}
+
+
+_SCALARS: dict[type, Callable[[Any], Any]] = {
+    type(None): lambda value: value,
+    bool: lambda value: value,
+    str: lambda value: value,
+    int: lambda value: value if abs(value) <= _LARGEST_EXACT_INTEGER else {"int": hex(value)},
+    float: _float,
+    complex: lambda value: {"complex": struct.pack(">dd", value.real, value.imag).hex()},
+    torch.Size: lambda value: {"size": list(value)},
+    torch.dtype: lambda value: {"dtype": str(value).removeprefix("torch.")},
+    torch.device: lambda value: {"device": str(value)},
+}
+
+
+def _numpy_name(dtype: np.dtype[Any], path: str) -> str:
+    if (extra := sys.modules.get("ml_dtypes")) and dtype.type is vars(extra).get(dtype.name):
+        return dtype.name
+    if dtype.kind not in NUMPY_KINDS:
+        raise _refusal(path, f"has the NumPy dtype {dtype}")
+    return dtype.str
+
+
+def _refusal(path: str, problem: str) -> BadInput:
+    return BadInput(
+        f"Cannot save the state: {path or 'it'} {problem}. A checkpoint holds dense tensors, arrays, numbers, text "
+        "and plain containers. Convert this value, or save its state_dict()."
+    )

@@ -1,0 +1,180 @@
+"""Proving that a job survives: run it twice in peace and once under faults, and compare."""
+
+from __future__ import annotations
+
+import logging
+import os
+import statistics
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from stepsafe.flows.drill_legs import Leg
+from stepsafe.storage.backends import open_files
+from stepsafe.storage.errors import BadInput, JobFailed, StepsafeError
+from stepsafe.storage.format.history import Entry
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import job_status, standing
+from stepsafe.tasks.drill.faults import DAMAGE, SIGTERM, Fault, damage_newest, plan_faults
+from stepsafe.tasks.drill.report import DrillReport, Struck
+from stepsafe.tasks.drill.trace import Trace
+from stepsafe.tasks.specs.base import BudgetSpec, JobSpec
+from stepsafe.tasks.specs.job_file import load_job
+
+logger = logging.getLogger(__name__)
+
+_FEWEST_STEPS = 4
+_FEWEST_SAVES = 10
+_NONDETERMINISTIC = (
+    "something that the job's seed does not decide: a generator made without a seed, the clock, the order of a set "
+    "or of a folder listing, or GPU kernels (try resources.deterministic)"
+)
+_UNTRACKED = "some state that lasts from step to step is not tracked: a counter, a moving average, or a data iterator"
+
+
+def drill(
+    file: str | os.PathLike[str],
+    *,
+    kills: int = 5,
+    seed: int = 0,
+    steps: int | None = None,
+    store: str | None = None,
+    overrides: Sequence[str] = (),
+) -> DrillReport:
+    """Check that the job in a file ends with the same bytes after faults. The job's own store is not touched.
+
+        report = stepsafe.drill("train.yaml", steps=50)
+        assert report.identical, report
+
+    `steps` stops every run after that many. Scratch jobs go in a temporary folder, or in a new one under `store`.
+    """
+    if kills < 1 or (steps is not None and steps < _FEWEST_STEPS):
+        raise BadInput(f"A drill needs at least 1 kill and {_FEWEST_STEPS} steps. Raise --kills or --steps.")
+    with ExitStack() as cleanup:
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stepsafe-drill-")))
+        spec = load_job(Path(file), store or str(folder), overrides)
+        scratch = f"{spec.store.rstrip('/')}/drill-{os.urandom(4).hex()}"
+        cleanup.callback(open_files(scratch).delete_tree, "")
+
+        def trial(label: str, interval: int | None = None) -> _Trial:
+            return _Trial(_rehearsal(spec, f"{scratch}/{label}", interval), folder / label, steps, cleanup)
+
+        logger.info("Running %s undisturbed, twice.", spec.name)
+        reference = trial("first")
+        reference.run([])
+        report = reference.costs()
+        if report.steps < _FEWEST_STEPS:
+            raise BadInput(f"{spec.name} has {report.steps} steps, and a drill needs {_FEWEST_STEPS}. Give it more.")
+        again = trial("second")
+        again.run([])
+        if again.differs_from(reference, report):
+            report.verdict, report.causes = "nondeterministic", [_NONDETERMINISTIC]
+            return report
+
+        own = spec.model_dump()["checkpoint"]["every_steps"] or (1 if reference.generates else report.steps)
+        report.interval = min(own, max(1, report.steps // _FEWEST_SAVES))
+        disturbed = trial("disturbed", report.interval)
+        try:
+            disturbed.run(plan_faults(kills, seed, report.interval, report.steps), report.steps)
+        except StepsafeError as error:
+            report.differences.append(f"the job did not come back: {error}")
+        report.faults = disturbed.struck
+        if report.differences or disturbed.differs_from(reference, report):
+            report.verdict, report.causes = "different", reference.suspects() or [_UNTRACKED]
+        elif len(report.faults) < kills:
+            logger.warning(
+                "The job ended after %d of %d faults. It needs more steps for more.", len(report.faults), kills
+            )
+        return report
+
+
+def _rehearsal(spec: JobSpec, store: str, interval: int | None) -> JobSpec:
+    """The same work in another place, with nothing that reaches outside it."""
+    fields: dict[str, Any] = {**spec.model_dump(), "store": store, "retries": 0}
+    if interval is not None:
+        fields["checkpoint"] |= {"every_steps": interval, "every_seconds": None, "overhead": None}
+    if fields["kind"] == "train":
+        fields["trackers"] = []
+        fields["checkpoint"] |= {"mirror": None, "keep_last": 3}
+    else:
+        devices = fields["resources"]["devices"]
+        one_device = {"device": devices[0]} if isinstance(devices, list) else {}
+        fields["resources"] |= {"devices": None, "workers": 1, **one_device}
+        fields["keep_steps"] = True
+    return type(spec).model_validate(fields)
+
+
+class _Trial:
+    """One run of the job to its end, in as many legs as its faults make."""
+
+    def __init__(self, spec: JobSpec, traces: Path, limit: int | None, cleanup: ExitStack) -> None:
+        self.job = Job(spec.url)
+        self.generates = spec.model_dump()["kind"] == "generate"
+        self.struck: list[Struck] = []
+        self._spec, self._traces, self._limit, self._cleanup = spec, traces, limit, cleanup
+        self._legs: list[Leg] = []
+        self._kept = self._damaged_steps = 0
+        self._head: Entry | None = None
+
+    def run(self, faults: list[Fault], total: int | None = None) -> None:
+        frozen = None
+        for fault in [*faults, None]:
+            leg = self._start(total, fault, frozen)
+            leg.wait()
+            if frozen is not None:
+                frozen.finish()
+            frozen = leg if leg.is_frozen else None
+            if self.struck and (first := leg.trace.first("step")):
+                self.struck[-1].seconds_to_resume = first["time"] - leg.began
+            if fault is None or (strike := leg.struck()) is None:
+                break
+            self._take_stock(fault, strike["step"])
+
+    def _start(self, total: int | None, fault: Fault | None, frozen: Leg | None) -> Leg:
+        # A budget shortens a job and leaves its schedule as it is. It counts damaged steps as done, so they are added.
+        budget = BudgetSpec(max_steps=None if self._limit is None else self._limit + self._damaged_steps)
+        spec = self._spec.model_copy(update={"budget": budget})
+        trace = Trace(self._traces.with_suffix(f".{len(self._legs)}.jsonl"))
+        self._legs.append(Leg(spec, trace, self._kept, total, fault, frozen))
+        self._cleanup.callback(self._legs[-1].abandon)
+        return self._legs[-1]
+
+    def _take_stock(self, fault: Fault, step: int) -> None:
+        kind, now = fault.kind, standing(self.job)
+        if (head := now.newest and now.newest[1]) != self._head:
+            self._head, self._damaged_steps = head, 0
+        if kind == DAMAGE:
+            self._damaged_steps = damage_newest(self.job, fault.instant)
+            kind = DAMAGE if self._damaged_steps else SIGTERM
+        self._kept = now.step - self._damaged_steps
+        self.struck.append(Struck(kind, step, max(0, step - self._kept)))
+        logger.info("Fault %d: %s at step %d.", len(self.struck), kind, step)
+
+    def costs(self) -> DrillReport:
+        trace, status = self._legs[0].trace, job_status(self.job, with_outputs=False)
+        seconds = [event["seconds"] for event in trace.events("step")]
+        if not seconds:
+            raise JobFailed(f"{self._spec.name} ended without taking a step, so there is nothing to interrupt.")
+        saving = sum(attempt.saving_seconds for attempt in status.attempts)
+        saves = max(1, sum(1 for _ in trace.events("save")))
+        return DrillReport(
+            self._spec.name, status.step, statistics.median(seconds), saving / saves, saving / sum(seconds)
+        )
+
+    def suspects(self) -> list[str]:
+        return [
+            f"{each}: pass it to run.track" for e in self._legs[0].trace.events("suspects") for each in e["suspects"]
+        ]
+
+    def differs_from(self, reference: _Trial, report: DrillReport) -> bool:
+        """If so, the report is told where and how."""
+        from stepsafe.tasks.drill.comparison import compare, first_differing_latents  # these need torch
+
+        report.differences = [f"{each.name}: {each.how}" for each in compare(reference.job, self.job)]
+        if report.differences:
+            traced = (leg.trace.first_difference(reference._legs[0].trace) for leg in self._legs)
+            found = [first_differing_latents(reference.job, self.job)] if self.generates else traced
+            report.first_step, report.first_names = min(filter(None, found), default=(None, []))
+        return bool(report.differences)

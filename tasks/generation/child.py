@@ -1,0 +1,208 @@
+"""The child's side of a generation job: one loaded model and one attempt, serving batch after batch."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+import diffusers
+import torch
+
+from stepsafe.storage.attempts import Attempt, set_goal
+from stepsafe.storage.batches import mark_done
+from stepsafe.storage.cadence import Cadence
+from stepsafe.storage.errors import CorruptCheckpoint, Diverged, JobChanged
+from stepsafe.storage.job import Job
+from stepsafe.storage.store import CheckpointStore
+from stepsafe.tasks.generation.arguments import Parameters, call_arguments, with_files_opened
+from stepsafe.tasks.generation.assignment import Assignment
+from stepsafe.tasks.generation.failures import explaining_bad_items, explaining_memory
+from stepsafe.tasks.generation.loading import automatic_dtype, is_modular, load_pipeline
+from stepsafe.tasks.generation.plan import Batch
+from stepsafe.tasks.generation.results import files_of, index_row
+from stepsafe.tasks.generation.sources import locate
+from stepsafe.tasks.process import child
+from stepsafe.tasks.progress import Progress, report
+from stepsafe.tasks.replay.components import Parts
+from stepsafe.tasks.replay.digests import describe
+from stepsafe.tasks.replay.journal import Journal
+from stepsafe.tasks.replay.loop import Controls, Loop
+from stepsafe.tasks.replay.pipeline import fingerprint
+from stepsafe.tasks.rng import derive_seed, seed_generators
+from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.stopping import Limits, graceful_stop
+
+logger = logging.getLogger(__name__)
+
+_DTYPE, _FINGERPRINT = "dtype", "fingerprint"
+_workers: dict[str, Worker] = {}
+
+
+def load(job: dict[str, Any], device: str, lane: list[int]) -> None:
+    _worker(job, device, lane)
+
+
+def generate_batch(job: dict[str, Any], device: str, lane: list[int], assignment: dict[str, Any]) -> dict[str, Any]:
+    return _worker(job, device, lane).generate(Assignment.from_json(assignment))
+
+
+def _worker(job: dict[str, Any], device: str, lane: list[int]) -> Worker:
+    spec = GenerateJob.model_validate(job)
+    if spec.url not in _workers:
+        _workers[spec.url] = Worker(spec, device, (lane[0], lane[1]))
+        child.lifetime.callback(_workers.pop, spec.url)
+    return _workers[spec.url]
+
+
+class Worker:
+    def __init__(self, spec: GenerateJob, device: str, lane: tuple[int, int]) -> None:
+        self.spec = spec
+        self.job = Job(spec.url)
+        self.steps_computed = 0
+        self.saving_seconds = 0.0
+        self.goal: int | None = None
+
+        def begin() -> Attempt:
+            return child.lifetime.enter_context(Attempt.begin(self.job, lane, {"device": device}))
+
+        # A first load that fails must be on record, so that the job can be redefined. A later load may yet be
+        # refused for its weights, and until then must not disturb a run that is going on.
+        attempt = begin() if self.job.records.get(_FINGERPRINT) is None else None
+        self._pipeline = self._load(device)
+        self.attempt = attempt or begin()
+        self._parts = Parts.of(self._pipeline, spec.denoisers)
+        self._parameters = Parameters.of(self._pipeline)
+
+    def generate(self, assignment: Assignment) -> dict[str, Any]:
+        """Returns the batch's index rows, its number of steps, and how many of those were new."""
+        batch, before = assignment.batch, self.steps_computed
+        self.attempt.ensure_newest()
+        store = CheckpointStore(self.job, stream=batch.stream)
+        with graceful_stop(), Journal.claim(self.job, batch.stream) as journal:
+            assert journal.writer is not None
+            if not self._close_again(store, journal):
+                self._denoise(assignment, journal)
+            final = journal.writer.history[-1]
+            rows = store.manifest(final).metadata["outputs"]
+            if not self.spec.keep_steps:
+                journal.writer.forget_earlier()
+            self.saving_seconds += journal.saving_seconds
+        mark_done(self.job, batch.stream, final.step, rows)
+        self.attempt.update(saving_seconds=self.saving_seconds)
+        return {"rows": rows, "steps": final.step, "new_steps": self.steps_computed - before}
+
+    def _load(self, device: str) -> Any:
+        _quieten_libraries()
+        if device.startswith("cuda:"):
+            torch.cuda.set_device(device)
+        source = None if self.spec.builder else locate(self.spec, self.job.require().resolved)
+        dtype = self._first(_DTYPE, automatic_dtype(device, source))
+        # A function may draw random weights, which must be the same in every child.
+        seed_generators(derive_seed("load", self.spec.seed))
+        with explaining_memory(self.spec):
+            pipeline = load_pipeline(self.spec, source, device, dtype)
+        if self.spec.builder:
+            Parameters.of(pipeline).check_names(self.spec.arguments)
+        # A modular pipeline may take components from other repositories, which the commit does not cover.
+        is_pinned = source is not None and source.commit is not None and not is_modular(type(pipeline))
+        inputs = {
+            f"arguments.{name}": describe(value) for name, value in with_files_opened(self.spec.arguments).items()
+        }
+        found = {**fingerprint(pipeline, hash_weights=not is_pinned), **inputs}
+        first = self._first(_FINGERPRINT, found)
+        if changed := [name for name in {**first, **found} if first.get(name) != found.get(name)]:
+            raise JobChanged(
+                f"{self.job.url} was started with other weights, settings or input files for {', '.join(changed)}, "
+                "and is untouched. Put the old ones back, or give the job a new name."
+            )
+        return pipeline
+
+    def _first(self, name: str, value: Any) -> Any:
+        """What the first child to get here recorded."""
+        if (stored := self.job.records.get(name)) is None:
+            self.job.records.create(name, value)
+            stored = self.job.records.get(name)
+        return stored
+
+    def _close_again(self, store: CheckpointStore, journal: Journal) -> bool:
+        """Finish for an attempt that committed the outputs, and died before it could say so."""
+        final = journal.final_entry
+        if final is None:
+            return False
+        try:
+            store.publish_views(final)
+            checkpoint = store.read(final)
+        except CorruptCheckpoint:
+            return False
+        # A writer deletes only below a checkpoint of its own.
+        views = {path: self.job.files.read(path) for path in store.manifest(final).views}
+        journal.close(final.step, {**checkpoint.state, "calls": []}, checkpoint.metadata, views)
+        return True
+
+    def _denoise(self, assignment: Assignment, journal: Journal) -> None:
+        batch = assignment.batch
+        self._parameters.check_names(batch.items[0].get("arguments", {}))
+        loop = Loop(self._pipeline, self._parts, journal, _Reporter(self, assignment).controls())
+        try:
+            files = self._call(loop, batch)
+        except Diverged as divergence:
+            logger.warning("%s Computing this batch again from the start.", divergence)
+            journal.start_over()
+            files = self._call(loop, batch)
+        rows = [index_row(item, batch, *file, loop.inexact) for item, file in zip(batch.items, files, strict=True)]
+        loop.finish({"outputs": rows}, {f"outputs/{name}": data for name, data in files})
+
+    def _call(self, loop: Loop, batch: Batch) -> list[tuple[str, bytes]]:
+        arguments = call_arguments(self.spec, batch, self._parameters)
+        # Some pipelines draw from the global generators. What ran here before must not show in the result.
+        seed_generators(derive_seed("batch", *(item["seed"] for item in batch.items)))
+        try:
+            with explaining_bad_items(), explaining_memory(self.spec, loop):
+                return files_of(self._pipeline, loop.run((), arguments), arguments, batch, self.spec.fps)
+        finally:
+            loop.forget_model_state()
+
+
+@dataclass
+class _Reporter:
+    """Ties one batch's loop to the job's progress, goal and budget."""
+
+    worker: Worker
+    assignment: Assignment
+
+    def controls(self) -> Controls:
+        spec, limits = self.worker.spec, Limits(self.assignment.max_steps, self.assignment.deadline)
+        intervals = spec.checkpoint.model_dump(exclude_none=True) or {"every_steps": 1}
+        before = self.worker.steps_computed
+        return Controls(
+            Cadence(**intervals),
+            lambda _: limits.reason(self.worker.steps_computed - before, self.worker.attempt),
+            self._on_step,
+            self._on_resume,
+            accept_rounding=spec.on_new_device == "continue",
+        )
+
+    def _on_step(self, loop: Loop) -> None:
+        self.worker.steps_computed += 1
+        self.worker.attempt.update(self.worker.steps_computed, self.worker.saving_seconds + loop.journal.saving_seconds)
+        self._report(loop, loop.step)
+
+    def _on_resume(self, loop: Loop) -> None:
+        logger.info("%s: resuming at step %d of %s", self.assignment.label, loop.journal.step, loop.total or "?")
+        self._report(loop, loop.journal.step)
+
+    def _report(self, loop: Loop, step: int) -> None:
+        goal = self.assignment.goal_if(loop.total)
+        if goal != self.worker.goal:
+            self.worker.goal = goal
+            set_goal(self.worker.job, goal, self.assignment.batches)
+        report(Progress(self.assignment.steps_done + step, goal))
+
+
+def _quieten_libraries() -> None:
+    """The job has one progress bar of its own."""
+    import transformers
+
+    diffusers.utils.logging.disable_progress_bar()
+    transformers.utils.logging.disable_progress_bar()

@@ -1,0 +1,163 @@
+"""The tasks of a generation job: check it, plan it, run the batches that are not done, and publish the index."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from stepsafe.storage.attempts import set_goal
+from stepsafe.storage.batches import done_batches
+from stepsafe.storage.errors import JobChanged, JobFailed, Paused, StoreError
+from stepsafe.storage.job import Job
+from stepsafe.tasks.generation.lanes import Lanes, Share, child_spec
+from stepsafe.tasks.generation.outputs import CONTACT_SHEET, Outputs
+from stepsafe.tasks.generation.plan import FAILURES, Batch, Item, Plan, into_batches, items_of
+from stepsafe.tasks.process.runner import Outcome, Runner
+from stepsafe.tasks.specs.generate import GenerateJob
+
+logger = logging.getLogger(__name__)
+
+Spread = Callable[[Job, Sequence[Batch], Outputs], str]
+"""Has other flow runs do the pending batches, and returns when they have ended, with why if one failed."""
+
+_TILING = "vae_tiling"
+_MOST_FAILURES_SHOWN = 20
+
+
+def plan_generation(spec: GenerateJob) -> dict[str, Any]:
+    """What would run. Loads no model and writes nothing."""
+    job, items = Job(spec.url), items_of(spec)
+    batches, done = into_batches(items, spec.batch_size), set()
+    if job.check("generate", spec.definition()) is not None:
+        plan = Plan.stored(job)
+        batches, done = plan.amended_batches(plan.amendment(job, items, spec.batch_size)), set(done_batches(job))
+    planned = [
+        {**item, "batch": batch.number, "done": batch.stream in done} for batch in batches for item in batch.items
+    ]
+    summary = {"kind": spec.kind, "url": job.url, "model": spec.model or spec.pipeline, "steps": spec.steps}
+    return {**summary, "batches": len(batches), "items": sorted(planned, key=lambda item: item["index"])}
+
+
+def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = None) -> Outcome:
+    job = Job(spec.url)
+    batches, outputs, devices = runner.run(
+        "plan", lambda: _prepare(spec, job, runner, is_spread=spread is not None), job=job, retries=spec.retries
+    )
+    pending = [batch for batch in batches if batch.stream not in outputs.rows]
+    if pending and len(pending) < len(batches):
+        logger.info("%d of %d batches are done already.", len(batches) - len(pending), len(batches))
+    cause = ""
+    try:
+        if pending and spread is not None:
+            cause = spread(job, pending, outputs)
+        elif pending:
+            if spec.resources.workers > 1:
+                logger.info("resources.workers takes effect in a deployment. This run does every batch itself.")
+            Lanes(spec, job, runner, batches, outputs, Share(index=0, of=1, run_id=runner.run_id)).run(devices)
+    except (Paused, JobFailed):
+        with suppress(StoreError):
+            outputs.publish_index()
+        raise
+    has_sheet = runner.run("publish", lambda: _publish(outputs), job=job, retries=spec.retries)
+    if unfinished := [batch for batch in pending if batch.stream not in outputs.rows]:
+        raise JobFailed(_failures(job, unfinished, batches, cause))
+    set_goal(job, sum(outputs.steps.values()), len(batches))
+    count = sum(len(batch.items) for batch in batches)
+    made = f"{count} output{'s' * (count != 1)}"
+    message = f"{job.name} finished: {made}." if pending else f"{job.name} had finished already: {made}."
+    return Outcome(job.url, job.files.locate("outputs"), message, [CONTACT_SHEET] if has_sheet else [])
+
+
+def run_share(spec: GenerateJob, runner: Runner, share: Share) -> Outcome:
+    """One worker's part of a job that its parent has planned. The parent reports the batches that fail."""
+    job = Job(spec.url)
+
+    def look() -> tuple[list[Batch], Outputs, list[str]]:
+        job.check("generate", spec.definition())
+        outputs = Outputs(job)
+        outputs.refresh()
+        return list(Plan.stored(job).batches.values()), outputs, _devices(spec, runner)
+
+    batches, outputs, devices = runner.run("read the plan", look, job=job, retries=spec.retries)
+    lanes = Lanes(spec, job, runner, batches, outputs, share)
+    lanes.run(devices)
+    if lanes.failed:
+        raise JobFailed(_failures(job, lanes.failed, batches))
+    return Outcome(
+        job.url, job.files.locate("outputs"), f"Worker {share.index + 1} of {share.of} finished its batches."
+    )
+
+
+def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tuple[list[Batch], Outputs, list[str]]:
+    """Everything that can refuse the job comes before the first write."""
+    items = items_of(spec)
+    identity = job.check("generate", spec.definition())
+    plan = Plan.stored(job) if identity else Plan()
+    amendment = plan.amendment(job, items, spec.batch_size)
+    if identity is not None:
+        _check_tiling(spec, job)
+        outputs = Outputs(job)
+        outputs.refresh()
+        if not amendment and all(batch.stream in outputs.rows for batch in plan.batches.values()):
+            return list(plan.batches.values()), outputs, []
+    job.probe()
+    resolved = runner.supervisor().call(
+        "stepsafe.tasks.generation.checks:check_job",
+        job=child_spec(spec),
+        pins=identity.resolved if identity else {},
+        arguments=_argument_names(spec, items),
+    )
+    devices = [] if is_spread else _devices(spec, runner)
+    job.identify("generate", spec.definition(), lambda: resolved)
+    job.records.put(_TILING, spec.vae_tiling)
+    while amendment and not plan.amend(job, amendment):
+        plan = Plan.stored(job)
+        amendment = plan.amendment(job, items, spec.batch_size)
+    outputs = outputs if identity else Outputs(job)
+    batches = list(plan.batches.values())
+    asked = (batch.steps_asked(spec, job) for batch in batches if batch.stream not in outputs.rows)
+    set_goal(job, sum(outputs.steps.values()) + sum(asked), len(batches))
+    return batches, outputs, devices
+
+
+def _devices(spec: GenerateJob, runner: Runner) -> list[str]:
+    devices: list[str] = runner.supervisor().call("stepsafe.tasks.generation.checks:list_devices", job=child_spec(spec))
+    return devices
+
+
+def _argument_names(spec: GenerateJob, items: Sequence[Item]) -> list[str]:
+    names = {*spec.arguments, *(name for item in items for name in item.get("arguments", ()))}
+    names |= {name for name in ("prompt", "negative_prompt") if any(item.get(name) is not None for item in items)}
+    if spec.steps or any("steps" in item for item in items):
+        names.add("num_inference_steps")
+    return sorted(names)
+
+
+def _check_tiling(spec: GenerateJob, job: Job) -> None:
+    """Tiling changes pixels, but not the denoising, so it may change until the first output exists."""
+    was = job.records.get(_TILING)
+    if was not in (None, spec.vae_tiling) and done_batches(job):
+        raise JobChanged(
+            f"{job.url} has outputs that were made with vae_tiling: {str(was).lower()}, and is untouched. "
+            "Undo the change, or give the job a new name."
+        )
+
+
+def _publish(outputs: Outputs) -> bool:
+    outputs.refresh()
+    outputs.publish_index()
+    return outputs.publish_contact_sheet()
+
+
+def _failures(job: Job, unfinished: Sequence[Batch], batches: Sequence[Batch], cause: str = "") -> str:
+    lines = []
+    for batch in unfinished[:_MOST_FAILURES_SHOWN]:
+        reason = job.records.hint(f"{FAILURES}/{batch.stream}") or cause or "no worker got to it"
+        lines.append(f"  {batch.item_numbers}: {reason}")
+    if len(unfinished) > len(lines):
+        lines.append(f"  and {len(unfinished) - len(lines)} more batches, which `stepsafe plan` shows as not done")
+    failed, count = (sum(len(batch.items) for batch in each) for each in (unfinished, batches))
+    advice = "Run the job again to do only these. Their rows may be corrected first."
+    return "\n".join([f"{failed} of {count} items of {job.url} did not finish:", *lines, advice])

@@ -1,0 +1,1 @@
+"""Reading what users give us: text, code, files and models."""

@@ -1,0 +1,121 @@
+"""Where a diffusers model lies: in a folder, behind a URL, or on the Hub at one commit."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import huggingface_hub
+from huggingface_hub import errors as hub_errors
+
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.format.sealed import json_digest
+
+CLASSIC_INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    model: str
+    """A local folder or a hub id."""
+    commit: str | None
+    index: dict[str, Any]
+    pins: dict[str, Any]
+    """What it takes to find the same weights again."""
+    trained_lora: str | None = None
+
+
+def find_model(model: str, revision: str | None = None, modular: bool = False) -> ModelSource:
+    """A hub id, an absolute path or a URL, as something that from_pretrained takes."""
+    names = [MODULAR_INDEX, CLASSIC_INDEX] if modular else [CLASSIC_INDEX, MODULAR_INDEX]
+    if is_hub_id(model):
+        path = _hub_index(model, revision, names)
+        return ModelSource(model, path.parent.name, _read_index(path), {"revision": path.parent.name})
+    folder = Path(local_copy(model))
+    for name in names:
+        if (folder / name).is_file():
+            return ModelSource(str(folder), None, _read_index(folder / name), {})
+    raise BadInput(
+        f"{model} has no {CLASSIC_INDEX}, so it is not a diffusers pipeline. Name the folder that save_pretrained "
+        "wrote, or load the model in a function of your own: pipeline: file.py:function."
+    )
+
+
+def is_hub_id(text: str) -> bool:
+    return "://" not in text and not os.path.isabs(text)
+
+
+def local_copy(location: str) -> str:
+    """A path as it is. What lies behind a URL is downloaded once for each version of it."""
+    if "://" not in location:
+        if not os.path.exists(location):
+            raise BadInput(f"{location} does not exist on the machine that runs the job. Check the path.")
+        return location
+    try:
+        filesystem, root = fsspec.url_to_fs(location, skip_instance_cache=True)
+        files = filesystem.find(root, detail=True)
+    except (ImportError, ValueError, PermissionError) as error:
+        raise BadInput(f"Cannot read {location}: {error}. Check the URL and the credentials.") from None
+    if not files:
+        raise BadInput(f"There is nothing at {location}. Check the URL.")
+    cache = Path(huggingface_hub.cached_assets_path("stepsafe", "models"))
+    version = cache / json_digest([location, {name: filesystem.ukey(name) for name in sorted(files)}])
+    name = root.rstrip("/").rpartition("/")[2] or "model"
+    if not version.exists():
+        partial = tempfile.mkdtemp(dir=cache)
+        try:
+            filesystem.get(root, f"{partial}/{name}", recursive=root not in files)
+            os.rename(partial, version)
+        except OSError:
+            if not version.exists():  # else another process was quicker
+                raise
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return str(version / name)
+
+
+def _hub_index(model: str, revision: str | None, names: list[str]) -> Path:
+    for name in names:
+        try:
+            return Path(huggingface_hub.hf_hub_download(model, name, revision=revision))
+        except hub_errors.RemoteEntryNotFoundError:
+            continue
+        except (hub_errors.HfHubHTTPError, OSError, ValueError) as error:
+            if isinstance(error, hub_errors.LocalEntryNotFoundError) and _is_cached(model, names[-1], revision):
+                continue
+            raise hub_refusal(model, revision, error) from None
+    raise BadInput(f"{model} has no {CLASSIC_INDEX}, so it is not a diffusers pipeline. Name one that is.")
+
+
+def _is_cached(model: str, name: str, revision: str | None) -> bool:
+    return isinstance(huggingface_hub.try_to_load_from_cache(model, name, revision=revision), str)
+
+
+def hub_refusal(model: str, revision: str | None, error: Exception) -> BadInput:
+    token = "set HF_TOKEN (for a deployment: `stepsafe deploy --secret HF_TOKEN=BLOCK`)"
+    if isinstance(error, hub_errors.GatedRepoError):
+        return BadInput(f"{model} is gated. Accept its licence at https://huggingface.co/{model}, then {token}.")
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return BadInput(f'{model} has no revision "{revision}". Name a branch, a tag or a commit.')
+    if isinstance(error, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
+        return BadInput(f'The model "{model}" is neither a folder nor on the Hub. Check its name; if private, {token}.')
+    return BadInput(
+        f'The model "{model}" is not a folder, is not in the local cache, and the Hub did not serve it. '
+        f"Check its name and the connection; if it is private or gated, {token}."
+    )
+
+
+def _read_index(path: Path) -> dict[str, Any]:
+    try:
+        index = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        index = None
+    if not isinstance(index, dict) or not isinstance(index.get("_class_name"), str):
+        raise BadInput(f"{path} is damaged, or names no diffusers pipeline. Save or download the model again.")
+    return index

@@ -1,0 +1,1 @@
+"""Running a job's work in a child process, and retrying it."""

@@ -1,0 +1,181 @@
+"""How a job's tasks are run and retried. `--direct` and Prefect share all of it but the outermost loop."""
+
+from __future__ import annotations
+
+import contextvars
+import logging
+import threading
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from typing import Generic, Self, TypeVar
+
+from stepsafe.storage.errors import JobFailed, StepsafeError, StoreUnavailable
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import committed_steps
+from stepsafe.tasks.process.supervisor import Supervisor
+from stepsafe.tasks.progress import Progress, listening
+from stepsafe.tasks.stopping import stopped_by_signal
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_LONGEST_DELAY_SECONDS = 30
+
+_early_child: contextvars.ContextVar[Supervisor | None] = contextvars.ContextVar("early_child", default=None)
+
+
+@contextmanager
+def early_child(preload: Sequence[str]) -> Iterator[None]:
+    """Start a child before there is a runner, so that its imports overlap the Prefect server's start."""
+    with Supervisor() as supervisor:
+        supervisor.start(preload)
+        token = _early_child.set(supervisor)
+        try:
+            yield
+        finally:
+            _early_child.reset(token)
+            supervisor.interrupt()  # if no runner took it, there is no need to let it finish importing
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a finished job ended. `pictures` are job-relative paths to show in its report."""
+
+    url: str
+    outputs_url: str
+    message: str
+    pictures: Sequence[str] = ()
+
+
+class Runner(ABC):
+    """Owns one run's child processes. `environment` reaches only them, so it may hold secrets."""
+
+    def __init__(self, run_id: str, environment: Mapping[str, str] | None = None) -> None:
+        self.run_id = run_id
+        self.environment = dict(environment or {})
+        self.stopping = threading.Event()
+        self._supervisors: dict[str, Supervisor] = {}
+        self._committed: dict[str, int] = {}
+        self._lock = threading.RLock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
+        if error is not None and not isinstance(error, Exception):
+            self.stop()
+        with ExitStack() as closing:
+            for supervisor in self._supervisors.values():
+                closing.callback(supervisor.close, error)
+
+    def supervisor(
+        self, environment: Mapping[str, str] | None = None, processes: int = 1, launcher: Sequence[str] = ()
+    ) -> Supervisor:
+        """The same options give the same child, which may be running already."""
+        key = repr((sorted((environment or {}).items()), processes, list(launcher)))
+        with self._lock:
+            if self.stopping.is_set():
+                raise stopped_by_signal()
+            if key not in self._supervisors:
+                self._supervisors[key] = self._new_supervisor(environment or {}, processes, launcher)
+            return self._supervisors[key]
+
+    def _new_supervisor(self, environment: Mapping[str, str], processes: int, launcher: Sequence[str]) -> Supervisor:
+        environment = {**self.environment, **environment}
+        early = None if environment or launcher else _early_child.get()
+        return early or Supervisor(environment, processes, launcher)
+
+    @abstractmethod
+    def run(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
+        """Do the work as one task. Raises `JobFailed` after `retries` more failures in a row with no progress."""
+
+    def side_by_side(self, works: Sequence[Callable[[], T]]) -> list[T]:
+        """Run each on a thread. The first error, or a signal, makes all children save and stop."""
+        if len(works) == 1:
+            return [works[0]()]
+        with ThreadPoolExecutor(len(works)) as pool:
+            futures = [pool.submit(contextvars.copy_context().run, work) for work in works]
+            try:
+                while (waited := wait(futures, timeout=1, return_when=FIRST_EXCEPTION)).not_done:
+                    for future in waited.done:
+                        future.result()
+            except BaseException:
+                self.stop()
+                raise
+        return [future.result() for future in futures]
+
+    def stop(self) -> None:
+        with self._lock:
+            self.stopping.set()
+            for supervisor in self._supervisors.values():
+                supervisor.interrupt()
+
+    def advanced(self, job: Job, *, first_look_only: bool = False) -> bool:
+        """Whether the job has committed steps since the last look. Each look costs a listing of the whole job."""
+        if first_look_only and job.url in self._committed:
+            return False
+        with suppress(StoreUnavailable):
+            steps = committed_steps(job)
+            before, self._committed[job.url] = self._committed.get(job.url, steps), steps
+            return steps > before
+        return False
+
+
+class Tries(Generic[T]):
+    """One task's tries. Calling it makes the next; an error that it lets out as `retryable` has a try left."""
+
+    def __init__(self, runner: Runner, name: str, work: Callable[[], T], job: Job, retries: int) -> None:
+        self._runner, self._name, self._work, self._job, self._retries = runner, name, work, job, retries
+        self.fruitless = 0
+        self._stepped = False
+
+    def __call__(self) -> T:
+        if self._runner.stopping.wait(self._delay()):
+            raise stopped_by_signal()
+        self._stepped = False
+        self._runner.advanced(self._job, first_look_only=True)
+        try:
+            with listening(self._note):
+                return self._work()
+        except StepsafeError as error:
+            if error.retryable:
+                self._count(error)
+            raise
+
+    def _note(self, _progress: Progress) -> None:
+        self._stepped = True
+
+    def _delay(self) -> int:
+        return min(1 << (self.fruitless - 1), _LONGEST_DELAY_SECONDS) if self.fruitless else 0
+
+    def _count(self, error: StepsafeError) -> None:
+        progressed = self._runner.advanced(self._job) and self._stepped
+        self.fruitless = 0 if progressed else self.fruitless + 1
+        if self.fruitless > self._retries:
+            times = "once" if self.fruitless == 1 else f"{self.fruitless} times in a row"
+            raise JobFailed(
+                f"{self._name} failed {times} with no progress (retries: {self._retries}). Last error: {error}"
+            ) from error
+        when = "now" if progressed else f"in {self._delay()} s (retry {self.fruitless} of {self._retries})"
+        logger.warning("%s: %s. Trying again %s.", self._name, str(error).rstrip("."), when)
+
+
+class DirectRunner(Runner):
+    """Runs tasks with no Prefect."""
+
+    def __init__(self) -> None:
+        super().__init__(uuid.uuid4().hex)
+
+    def run(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
+        tries = Tries(self, name, work, job, retries)
+        while True:
+            try:
+                return tries()
+            except StepsafeError as error:
+                if not error.retryable:
+                    raise

@@ -1,0 +1,98 @@
+"""What the train flow runs in its child process. Each function takes the job's spec as JSON."""
+
+from __future__ import annotations
+
+import inspect
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from stepsafe.storage.attempt_records import read_attempts
+from stepsafe.storage.errors import BadInput, JobFailed
+from stepsafe.storage.job import Job
+from stepsafe.storage.wording import suggestion
+from stepsafe.tasks.budget import limits_for
+from stepsafe.tasks.devices import resolve_device
+from stepsafe.tasks.inputs.user_code import load_function, source_hash
+from stepsafe.tasks.options import Options
+from stepsafe.tasks.specs.job_file import validate
+from stepsafe.tasks.specs.recipes import BUILT_IN
+from stepsafe.tasks.specs.train import TrainJob
+from stepsafe.tasks.training.bookkeeping import record_early_failure
+from stepsafe.tasks.training.resuming import require_import
+from stepsafe.tasks.training.run import Run
+
+logger = logging.getLogger(__name__)
+
+
+class JobRun(Run):
+    """A run that a job file defines. Its budget belongs to the flow run, and so outlasts this process."""
+
+    def __init__(self, spec: TrainJob, run_id: str, source: str | None) -> None:
+        super().__init__(spec.url, seed=spec.seed)
+        self._options = Options(spec.checkpoint, spec.budget, spec.resources, spec.trackers, spec.mapping or None)
+        self._definition = spec.definition()
+        self._budget_id = run_id
+        self._details = {"recipe_hash": source}
+
+    def why_unfinished(self) -> BaseException | None:
+        """A recipe that swallowed a pause, or never looped, must not pass for one that is done."""
+        if not self._loop.started:
+            return JobFailed("The recipe returned without looping over run.steps(...), so nothing was trained.")
+        return self._loop.interruption
+
+
+def prepare(spec: dict[str, Any], run_id: str) -> None:
+    """Create the job, check its data and fill the caches, on one process however many will train."""
+    job_spec = validate(TrainJob, spec)
+    recipe, job = BUILT_IN[job_spec.recipe], Job(job_spec.url)
+    resolve_device(job_spec.resources.device)
+    require_import(job, job_spec.mapping)
+    job.identify("train", job_spec.definition(), lambda: load_function(recipe.resolve)(job_spec.parameters))
+    limits_for(job, job_spec.budget, run_id)  # the night starts now
+    try:
+        load_function(recipe.prepare)(job.url, job_spec.parameters)
+    except Exception as error:
+        record_early_failure(job, error)
+        raise
+
+
+def train(spec: dict[str, Any], run_id: str) -> None:
+    job_spec = validate(TrainJob, spec)
+    built_in = BUILT_IN.get(job_spec.recipe)
+    function = load_function(built_in.train if built_in else job_spec.recipe)
+    function = getattr(function, "stepsafe_recipe", function)  # under @stepsafe.task
+    _check_call(function, job_spec)
+    source = source_hash(function)
+    with JobRun(job_spec, run_id, source) as run:
+        if run.rank == 0:
+            _report_mended_source(run.job, job_spec.recipe, source)
+        function(run, **job_spec.parameters)
+        if problem := run.why_unfinished():
+            raise problem
+
+
+def sample(spec: dict[str, Any]) -> list[str]:
+    job_spec = validate(TrainJob, spec)
+    draw = load_function(BUILT_IN[job_spec.recipe].sample)
+    return list(draw(job_spec.url, job_spec.parameters, resolve_device(job_spec.resources.device)))
+
+
+def _check_call(function: Callable[..., Any], spec: TrainJob) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(None, **spec.parameters)
+    except TypeError as error:
+        known = list(signature.parameters)[1:]
+        hint = "".join(suggestion(name, known) for name in spec.parameters if name not in known)
+        raise BadInput(
+            f"{spec.recipe} cannot be called with a run and these parameters: {error}.{hint} It takes {signature}."
+        ) from None
+
+
+def _report_mended_source(job: Job, recipe: str, source: str | None) -> None:
+    hashed = [attempt for attempt in read_attempts(job, settle=False) if attempt.details.get("recipe_hash")]
+    if hashed and hashed[-1].details["recipe_hash"] != source:
+        logger.warning(
+            "The source of %s has changed since attempt %d. Going on with the new one.", recipe, hashed[-1].number
+        )

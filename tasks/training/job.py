@@ -1,0 +1,109 @@
+"""The tasks of a training job, in order: prepare, train, sample, export. Each is retried by itself."""
+
+from __future__ import annotations
+
+import functools
+import os
+from typing import Any
+
+from stepsafe.storage import CheckpointStore
+from stepsafe.storage.format.sealed import digest
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import committed_steps
+from stepsafe.tasks.inputs.user_code import existing_file, split_reference
+from stepsafe.tasks.process.runner import Outcome, Runner
+from stepsafe.tasks.specs.recipe_parameters import no_data_at
+from stepsafe.tasks.specs.recipes import BUILT_IN
+from stepsafe.tasks.specs.train import TrainJob
+from stepsafe.tasks.training.launcher import through_torchrun
+
+_CHILD = "stepsafe.tasks.training.child"
+_DELIVERED = "delivered"
+_MOST_PICTURES = 4
+
+
+def plan_training(spec: TrainJob) -> dict[str, Any]:
+    job = Job(spec.url)
+    _source_of(spec)
+    exists = job.check("train", spec.definition()) is not None
+    step = committed_steps(job) if exists else 0
+    # A job that has finished no longer needs its data.
+    data = spec.parameters["data"] if spec.recipe in BUILT_IN and not step else None
+    if data and "://" not in data and not os.path.exists(data):
+        raise no_data_at(data)
+    return {
+        "kind": "train",
+        "url": spec.url,
+        "step": step,
+        "total_steps": spec.parameters.get("total_steps"),
+        "tasks": ["prepare", "train", "sample", "export"] if spec.recipe in BUILT_IN else ["train"],
+        **spec.model_dump(mode="json", include={"recipe", "seed", "parameters", "checkpoint", "budget", "resources"}),
+    }
+
+
+def run_training(spec: TrainJob, runner: Runner) -> Outcome:
+    job, mirror = Job(spec.url), spec.checkpoint.mirror
+    if mirror:
+        from stepsafe.storage.mirror import mirror_quietly, restore_if_lost
+
+        restore_if_lost(job, mirror)
+    request = {"total_steps": spec.parameters.get("total_steps"), "source": _source_of(spec)}
+    delivery = _earlier_delivery(job, request) if job.check("train", spec.definition()) else None
+    already = delivery is not None
+    if delivery is not None:
+        pictures, export = delivery["pictures"], delivery["export"]
+    else:
+        job.probe()
+        pictures, export = _work(spec, runner)
+        job = Job(spec.url)
+        job.records.put(_DELIVERED, {"request": request, "from": _newest(job), "pictures": pictures, "export": export})
+    if mirror:
+        mirror_quietly(job, mirror)
+    message = f"{spec.url} {'had already ' if already else ''}finished at step {committed_steps(job)}."
+    if export:
+        return Outcome(spec.url, f"{job.url}/{export}", f"{message} Its model is in {job.url}/{export}.", pictures)
+    return Outcome(spec.url, job.url, message, pictures)
+
+
+def _work(spec: TrainJob, runner: Runner) -> tuple[list[str], str | None]:
+    recipe, document = BUILT_IN.get(spec.recipe), spec.model_dump(mode="json")
+    alone, trainers = runner.supervisor(), runner.supervisor(**through_torchrun(spec.resources.processes))
+
+    def task(name: str, function: str, **arguments: Any) -> Any:
+        child = trainers if name == "train" else alone
+        work = functools.partial(child.call, function, **arguments)
+        return runner.run(f"{name} {spec.name}", work, job=Job(spec.url), retries=spec.retries)
+
+    if recipe:
+        task("prepare", f"{_CHILD}:prepare", spec=document, run_id=runner.run_id)
+    if trainers is not alone:
+        alone.close()  # it may hold memory on a GPU that a rank needs
+    task("train", f"{_CHILD}:train", spec=document, run_id=runner.run_id)
+    if trainers is not alone:
+        trainers.close()
+    if not recipe:
+        return _published_pictures(Job(spec.url)), None
+    return task("sample", f"{_CHILD}:sample", spec=document), task("export", recipe.export, url=spec.url)
+
+
+def _earlier_delivery(job: Job, request: dict[str, Any]) -> Any:
+    """With this, a finished job needs no child process. Anything that may extend it or undo its end counts against."""
+    delivery = job.records.hint(_DELIVERED)
+    if delivery is None or (delivery["request"], delivery["from"]) != (request, _newest(job)):
+        return None
+    return delivery if delivery["export"] is None or job.files.walk(delivery["export"]) else None
+
+
+def _newest(job: Job) -> str | None:
+    return next((entry.name for entry in reversed(CheckpointStore(job).history())), None)
+
+
+def _source_of(spec: TrainJob) -> str | None:
+    if spec.recipe in BUILT_IN or not (source := split_reference(spec.recipe)[0]).endswith(".py"):
+        return None
+    return digest(existing_file(source).read_bytes())
+
+
+def _published_pictures(job: Job) -> list[str]:
+    names = sorted(name for name in job.files.list("samples") if name.endswith((".png", ".jpg")))
+    return [f"samples/{name}" for name in names[-_MOST_PICTURES:]]

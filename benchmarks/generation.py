@@ -24,8 +24,7 @@ from stepsafe.tasks.generation.plan import Plan, items_of
 from stepsafe.tasks.generation.results import index_row
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.specs.generate import GenerateJob
-from tests.generation import tiny
-from tests.support import s3
+from tests.support import s3, tiny
 
 STEPS, BATCH = 25, 4
 

@@ -1,4 +1,5 @@
 import os
+import signal
 import tempfile
 import uuid
 
@@ -6,6 +7,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import processes, s3
+
+pytest.register_assert_rewrite("tests.support.stack")
 
 # Before anything imports a library that reads them: no usage reports, and no cloud metadata look-ups.
 os.environ.update(
@@ -69,3 +72,41 @@ def any_url(request, tmp_path):
     if request.param == "s3":
         return request.getfixturevalue("s3_url")
     return str(tmp_path / "store") if request.param == "disk" else f"memory://{uuid.uuid4().hex}"
+
+
+@pytest.fixture(autouse=True)
+def _commands_hear_ctrl_c():
+    """A shell that starts the tests in the background has them ignore SIGINT, and every process would inherit that."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """Points the real client at a stand-in, with a token that is good only there."""
+    from huggingface_hub import HfFileSystem, constants
+
+    from tests.support import hub as stand_in
+
+    with stand_in.serving() as server:
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, server.url)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "ENDPOINT", server.url)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
+        monkeypatch.setenv("HF_TOKEN", stand_in.TOKEN)
+        HfFileSystem.clear_instance_cache()
+        yield server
+        HfFileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def url(tmp_path):
+    return str(tmp_path / "job")
+
+
+@pytest.fixture
+def memory_url():
+    return f"memory://{uuid.uuid4().hex}"

@@ -1,5 +1,3 @@
-import uuid
-
 import pytest
 
 from stepsafe.storage.backends import files
@@ -16,13 +14,3 @@ def _every_hook_fires():
     helpers.waiting_hooks.clear()
     yield
     assert not helpers.waiting_hooks, "no request matched these hooks, so the test did not test what it says"
-
-
-@pytest.fixture
-def url(tmp_path):
-    return str(tmp_path / "job")
-
-
-@pytest.fixture
-def memory_url():
-    return f"memory://{uuid.uuid4().hex}"

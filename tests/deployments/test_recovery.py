@@ -1,0 +1,71 @@
+"""Deployed jobs come back by themselves, and end with the bytes of an undisturbed run."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.deployments import scenarios
+from tests.deployments.steered import undisturbed
+from tests.support.stack import SHORT_WINDOWS, Stack
+
+pytestmark = pytest.mark.e2e
+
+
+def side_by_side(subtests, *calls):
+    """Each call is a function and its arguments. One that fails is reported by name, and stops no other."""
+    undisturbed()
+    results = []
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for call, future in [(call, pool.submit(*call)) for call in calls]:
+            with subtests.test(call[0].__name__):
+                results.append(future.result())
+    return results
+
+
+@pytest.mark.timeout(1200)
+def test_faults_with_short_windows(tmp_path, s3_url, postgres, monkeypatch, subtests):
+    for name, value in SHORT_WINDOWS.items():
+        monkeypatch.setenv(name, value)
+    with Stack(tmp_path) as stack:
+        stack.start_server(postgres)
+        stack.start_worker()
+        results = side_by_side(
+            subtests,
+            (scenarios.flow_killed_then_terminated, stack, tmp_path),
+            (scenarios.worker_terminated_then_machine_lost, stack, tmp_path, s3_url),
+            (scenarios.frozen_run_wakes_after_its_replacement, stack, tmp_path),
+            (scenarios.a_second_run_takes_the_job_over, stack, tmp_path),
+            (scenarios.kills_without_progress_are_bounded, stack, tmp_path),
+            (scenarios.cancel_saves, stack, tmp_path),
+            (scenarios.failure_is_bounded_told_and_mended, stack, tmp_path),
+            (scenarios.crash_at_start_up_is_bounded, stack, tmp_path),
+            (scenarios.preemption_while_loading_is_no_failure, stack, tmp_path),
+            (scenarios.schedule_carries_a_job_over_three_budgets, stack, tmp_path),
+        )
+        for later_check in filter(callable, results):
+            with subtests.test(later_check.__name__):
+                later_check()
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1500)
+def test_recovery_times_at_the_defaults(tmp_path, s3_url, subtests):
+    with Stack(tmp_path, settings={}) as stack:
+        stack.start_server()
+        stack.start_worker()
+        flow, worker = side_by_side(
+            subtests,
+            (scenarios.flow_killed_then_terminated, stack, tmp_path),
+            (scenarios.worker_terminated_then_machine_lost, stack, tmp_path, s3_url),
+        )
+    print({fault: round(seconds) for fault, seconds in (flow | worker).items()})
+    assert max(flow.values()) < 90
+    assert max(worker.values()) < 240
+
+
+@pytest.mark.slow
+def test_a_scheduled_run_outlives_its_lease(tmp_path):
+    with Stack(tmp_path) as stack:
+        stack.start_server()
+        stack.start_worker()
+        scenarios.server_restarts(stack, tmp_path, outlast_lease=True)

@@ -17,11 +17,11 @@ from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
 import stepsafe
 from benchmarks.checkpoints import judge
 from stepsafe.storage.backends.files import Files
-from stepsafe.storage.batches import mark_done
 from stepsafe.storage.job import Job
+from stepsafe.storage.status import mark_done
 from stepsafe.tasks.generation.job import run_generation
+from stepsafe.tasks.generation.outputs import index_row
 from stepsafe.tasks.generation.plan import Plan, items_of
-from stepsafe.tasks.generation.results import index_row
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.specs.generate import GenerateJob
 from tests.support import s3, tiny

@@ -19,13 +19,11 @@ from prefect.utilities.callables import parameter_schema
 from pydantic import ValidationError
 
 from stepsafe.deployments import pools, recovery, rescue
-from stepsafe.flows import supplies
-from stepsafe.flows.blocks import read_block
-from stepsafe.flows.shipped_code import ship
+from stepsafe.flows import flow_of, supplies
+from stepsafe.flows.supplies import read_block, ship
 from stepsafe.storage.errors import BadInput, JobChanged, StoreError
 from stepsafe.tasks.kinds import kind_of
-from stepsafe.tasks.specs.base import JobSpec
-from stepsafe.tasks.specs.values import time_zone
+from stepsafe.tasks.specs.base import JobSpec, time_zone
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +66,7 @@ def deploy_job(client: SyncPrefectClient, spec: JobSpec, options: Options) -> De
     _warn(client, pool, spec, parameters["job"])
     given.code = {name: ship(file, spec.store) for name, (file, _) in supplies.code_files(spec).items()}
 
-    flow = kind_of(spec).flow()
+    flow = flow_of(spec.kind_name)
     name = f"{flow.name}/{spec.name}"
     variables = _with_environment(
         options.job_variables,

@@ -11,8 +11,7 @@ from prefect.client.schemas.objects import WorkPool
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
 
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.wording import suggestion
+from stepsafe.storage.errors import BadInput, suggestion
 
 DEFAULT_POOL = "stepsafe"
 

@@ -15,30 +15,33 @@ import asyncio
 import logging
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-from prefect import get_client, get_run_logger
+from prefect import Task, get_client, get_run_logger
+from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
-from prefect.exceptions import Abort, PrefectException
+from prefect.exceptions import Abort, MissingContextError, PrefectException
 from prefect.runtime import flow_run as current_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from stepsafe.flows.logs import RunLog
 from stepsafe.flows.supplies import Supplies
 from stepsafe.flows.ui import live_view
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.logs import logging_to
-from stepsafe.tasks.prefect_runner import PrefectRunner
-from stepsafe.tasks.process.runner import Outcome, Runner
+from stepsafe.tasks.process.runner import Outcome, Runner, Tries
+from stepsafe.tasks.progress import logging_to
 from stepsafe.tasks.specs.base import JobSpec
+
+_SHORTEST_SECRET = 4
+
+T = TypeVar("T")
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +53,62 @@ MOST_FRUITLESS_RESTARTS = 25
 
 _PROGRESS_LABEL = "stepsafe.steps-since-start"
 API_ERRORS = (httpx.HTTPError, PrefectException)
+
+
+class RunLog(logging.Handler):
+    def __init__(self, secrets: Sequence[str] = ()) -> None:
+        super().__init__()
+        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
+        self._flow_logger = get_run_logger()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = record.getMessage()
+        for secret in self._secrets:
+            text = text.replace(secret, "***")
+        try:
+            run_logger = get_run_logger()
+        except MissingContextError:  # a background thread
+            run_logger = self._flow_logger
+        run_logger.log(record.levelno, "%s", text)
+
+
+class PrefectRunner(Runner):
+    def run(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
+        tries = Tries(self, name, work, job, retries)
+        # The result stays here: Prefect would walk all through it, and the store is what says that work is done.
+        results: list[T] = []
+        errors: list[Exception] = []
+
+        def try_once() -> State[Any] | None:
+            try:
+                results.append(tries())
+            except (Paused, Superseded) as error:
+                errors.append(error)
+                return Completed(name="Stopped", message=str(error))
+            except StepsafeError as error:
+                errors.append(error)
+                if error.retryable and not tries.fruitless:
+                    task.retries = len(errors) + retries  # a try that made progress renews the allowance
+                return Failed(message=str(error), data=error)  # returned, since a raised one is logged as a traceback
+            except Exception as error:
+                errors.append(error)
+                raise
+            return None
+
+        task: Task[[], Any] = Task(
+            try_once,
+            name=name.split()[0],
+            task_run_name=name.replace("{", "{{").replace("}", "}}"),
+            retries=retries,
+            retry_delay_seconds=0,
+            retry_condition_fn=lambda _task, _run, state: getattr(state.data, "retryable", False),
+            cache_policy=NO_CACHE,
+            persist_result=False,
+        )
+        task(return_state=True)
+        if results:
+            return results[0]
+        raise errors[-1]
 
 
 def run_name() -> str:

@@ -1,17 +1,112 @@
-"""The generation flow."""
+"""The generation flow, and splitting its batches over workers. Each worker is recovered like any deployed run."""
 
+import logging
 import os
+import time
+from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from typing import Any, cast
+from uuid import UUID
 
-from prefect import flow
+from prefect import flow, get_client
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.context import FlowRunContext
+from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
+from prefect.states import AwaitingRetry
 
-from stepsafe.flows.flow_run import FlowResult, run_as_flow, run_name
-from stepsafe.flows.generation_workers import spread
+from stepsafe.flows.flow_run import API_ERRORS, FlowResult, run_as_flow, run_name
+from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import committed_steps, job_status
 from stepsafe.tasks.generation.job import run_generation, run_share
 from stepsafe.tasks.generation.lanes import Share
+from stepsafe.tasks.generation.outputs import Outputs
+from stepsafe.tasks.generation.plan import Batch
 from stepsafe.tasks.process.runner import Outcome, Runner
+from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.stopping import paused, stopped_by_signal
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 3
+
+
+def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Sequence[Batch], outputs: Outputs) -> str:
+    """Returns once every worker has ended, with what the first to fail said."""
+    shares = [Share(index=index, of=workers, run_id=runner.run_id) for index in range(workers)]
+    try:
+        found = [(share, _run_for(deployment, share)) for share in shares if any(map(share.holds, pending))]
+        outputs.refresh()
+        for share, run in found:
+            if any(share.holds(batch) and batch.stream not in outputs.rows for batch in pending):
+                _retry_if_ended(run)
+    except ObjectNotFound:
+        raise JobFailed(f"The deployment {deployment} is gone. Run `stepsafe deploy` on the job file again.") from None
+    except API_ERRORS as error:
+        raise AttemptFailed(f"The Prefect server did not start the workers' runs: {error}") from error
+    runs = [run.id for _, run in found]
+    logger.info("Batches to do: %d. Flow runs that share them: %d.", len(pending), len(runs))
+    look_due = 0.0
+    while (endings := _endings(runs)) is None:
+        if runner.stopping.wait(_POLL_SECONDS):
+            raise stopped_by_signal()
+        if (began := time.monotonic()) >= look_due:
+            _follow(job, outputs)
+            look_due = began + 20 * (time.monotonic() - began)  # a look at a large job takes a while
+    outputs.refresh()
+    if any(state.name == "Superseded" for state in endings):
+        raise Superseded(f"Another run has taken over {job.url}, so this one has stopped.")
+    failures = [state for state in endings if not state.is_completed()]
+    if not failures and (pauses := {state.name for state in endings} & {"BudgetSpent", "Stopped"}):
+        raise paused(job.url, committed_steps(job), "stop" if "Stopped" in pauses else "budget")
+    return f"its worker ended as {failures[0].name}: {failures[0].message}" if failures else ""
+
+
+def _run_for(deployment: str, share: Share) -> FlowRun:
+    """A restarted parent keeps its id, so the key finds the run that it started before."""
+    context = FlowRunContext.get()
+    assert context is not None
+    assert context.flow_run is not None
+    run = run_deployment(
+        deployment,
+        parameters={"job": context.flow_run.parameters["job"], "share": share.model_dump()},
+        idempotency_key=f"{share.run_id}/{share.index}/{share.of}",
+        timeout=0,
+    )
+    return cast(FlowRun, run)
+
+
+def _retry_if_ended(run: FlowRun) -> None:
+    if _has_ended(run.state) and run.state_name != "Superseded":
+        with get_client(sync_client=True) as client:
+            client.set_flow_run_state(run.id, AwaitingRetry(), force=True)
+
+
+def _has_ended(state: State[Any] | None) -> bool:
+    """A crashed run is about to be restarted."""
+    return state is not None and state.is_final() and not state.is_crashed()
+
+
+def _endings(runs: list[UUID]) -> list[State[Any]] | None:
+    """None while any goes on, and while the server is away. A deleted run has no ending, and is not waited for."""
+    with suppress(*API_ERRORS), get_client(sync_client=True) as client:
+        found = client.read_flow_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=runs)))
+        if all(_has_ended(run.state) for run in found):
+            return [run.state for run in found if run.state]
+    return None
+
+
+def _follow(job: Job, outputs: Outputs) -> None:
+    with suppress(StoreUnavailable):
+        status = job_status(job, with_outputs=False)
+        report(Progress(status.step, status.total_steps))
+        outputs.refresh()
+        outputs.publish_index()
 
 
 def _run_name() -> str:

@@ -6,21 +6,137 @@ with, while Retry after a new `deploy` must get the mended code.
 
 from __future__ import annotations
 
+import ast
+import hashlib
+import io
 import os
+import zipfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import BlockDocument
+from prefect.exceptions import ObjectNotFound
 from pydantic import BaseModel
 
-from stepsafe.flows.blocks import secret_value, store_credentials
-from stepsafe.flows.shipped_code import ShippedCode
+from stepsafe.storage.backends import open_files
+from stepsafe.storage.errors import BadInput, JobFailed
 from stepsafe.tasks.specs.base import JobSpec
+
+# The fields of prefect-aws's credentials blocks, read here without that package.
+_S3_VARIABLES = {
+    "aws_access_key_id": "AWS_ACCESS_KEY_ID",
+    "aws_secret_access_key": "AWS_SECRET_ACCESS_KEY",
+    "aws_session_token": "AWS_SESSION_TOKEN",
+    "minio_root_user": "AWS_ACCESS_KEY_ID",
+    "minio_root_password": "AWS_SECRET_ACCESS_KEY",
+    "region_name": "AWS_DEFAULT_REGION",
+    "endpoint_url": "AWS_ENDPOINT_URL",
+}
+
+_FOLDER = ".code"  # no job can have this name
+MAX_BYTES = 16 * 1024 * 1024
 
 J = TypeVar("J", bound=JobSpec)
 
 VARIABLE = "STEPSAFE_SUPPLIES"
 _CODE_FIELDS = ("recipe", "pipeline")
+
+
+def read_block(client: SyncPrefectClient, reference: str, option: str) -> BlockDocument:
+    """`TYPE/NAME`, or the bare name of a Secret block. The message leaves it out, in case it is the secret itself."""
+    block_type, _, name = reference.rpartition("/")
+    try:
+        return client.read_block_document_by_name(name, block_type or "secret")
+    except ObjectNotFound:
+        raise BadInput(
+            f"{option}: the Prefect server has no block of that name. Create one under Blocks in the UI, "
+            "and give it as TYPE/NAME, or as NAME for a Secret block."
+        ) from None
+
+
+def secret_value(client: SyncPrefectClient, variable: str, reference: str) -> str:
+    value = read_block(client, reference, f"--secret {variable}").data.get("value")
+    if not isinstance(value, str | int):
+        raise BadInput(f'--secret {variable}: "{reference}" must be a Secret block that holds text.')
+    return str(value)
+
+
+def store_credentials(client: SyncPrefectClient, reference: str) -> dict[str, str]:
+    """Environment variables from an AWS or MinIO credentials block, or from a Secret that holds a mapping of them."""
+    data: dict[str, Any] = read_block(client, reference, "--credentials").data
+    fields = {**data, **(data.get("aws_client_parameters") or {})}
+    variables = data.get("value") or {name: fields[key] for key, name in _S3_VARIABLES.items() if fields.get(key)}
+    if not variables or not isinstance(variables, dict):
+        raise BadInput(
+            f'--credentials: "{reference}" must be an AWS or MinIO credentials block, '
+            'or a Secret block that holds JSON such as {"AWS_ACCESS_KEY_ID": "..."}.'
+        )
+    return {name: str(value) for name, value in variables.items()}
+
+
+class ShippedCode(BaseModel):
+    file_name: str
+    store: str
+    sha256: str
+
+    def unpack(self, folder: Path) -> Path:
+        """Fetch the code into the folder, and return its main file."""
+        path = f"{_FOLDER}/{self.sha256}.zip"
+        try:
+            data = bytes(open_files(self.store).read(path))
+        except FileNotFoundError:
+            data = b""
+        if hashlib.sha256(data).hexdigest() != self.sha256:
+            raise JobFailed(
+                f"{self.store}/{path} is missing, or is not the copy of {self.file_name} that was deployed, "
+                "so it was not run. Run `stepsafe deploy` again, then press Retry."
+            )
+        zipfile.ZipFile(io.BytesIO(data)).extractall(folder)
+        return folder / self.file_name
+
+
+def ship(file: Path, store: str) -> ShippedCode:
+    """Upload the file and the modules beside it that it imports. The same sources always give the same hash."""
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as bundle:
+        for path, source in sorted(_sources(file).items()):
+            bundle.writestr(zipfile.ZipInfo(path.relative_to(file.parent).as_posix()), source)
+    digest = hashlib.sha256(archive.getvalue()).hexdigest()
+    open_files(store).publish(f"{_FOLDER}/{digest}.zip", archive.getvalue())
+    return ShippedCode(file_name=file.name, store=store, sha256=digest)
+
+
+def _sources(file: Path) -> dict[Path, bytes]:
+    sources: dict[Path, bytes] = {}
+    waiting, size = [file], 0
+    while waiting:
+        if (path := waiting.pop()) in sources:
+            continue
+        try:
+            if (size := size + path.stat().st_size) > MAX_BYTES:
+                raise BadInput(
+                    f"{file} and the modules that it imports hold more than {MAX_BYTES >> 20} MB. "
+                    "Install them on the workers, and name the function as package.module:function."
+                )
+            sources[path] = path.read_bytes()
+            tree = ast.parse(sources[path], path)
+        except OSError as error:
+            raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
+        except SyntaxError as error:
+            raise BadInput(f"{path}, line {error.lineno}: {error.msg}.") from None
+        for name in _imported_packages(tree):
+            waiting += [*file.parent.glob(f"{name}.py"), *file.parent.glob(f"{name}/**/*.py")]
+    return sources
+
+
+def _imported_packages(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
 
 
 def code_files(spec: JobSpec) -> dict[str, tuple[Path, str]]:

@@ -11,12 +11,12 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from stepsafe.flows.logs import RunLog
+from stepsafe.flows.flow_run import RunLog
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Job
-from stepsafe.tasks.logs import logging_to
 from stepsafe.tasks.process.runner import DirectRunner
+from stepsafe.tasks.progress import logging_to
 from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import TrainJob
 from stepsafe.tasks.training.job import run_training

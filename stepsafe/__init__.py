@@ -28,16 +28,16 @@ if TYPE_CHECKING:
     from stepsafe.tasks.drill.drill import drill
     from stepsafe.tasks.replay.resumable import resumable
     from stepsafe.tasks.rng import capture_generators, restore_generators
+    from stepsafe.tasks.training.adopt import load_trainable
     from stepsafe.tasks.training.holder import Holder
     from stepsafe.tasks.training.run import Run
-    from stepsafe.tasks.training.trainable import load_trainable
 
 _HOMES = {
     "Holder": "stepsafe.tasks.training.holder",
     "Run": "stepsafe.tasks.training.run",
     "capture_generators": "stepsafe.tasks.rng",
     "drill": "stepsafe.tasks.drill.drill",
-    "load_trainable": "stepsafe.tasks.training.trainable",
+    "load_trainable": "stepsafe.tasks.training.adopt",
     "restore_generators": "stepsafe.tasks.rng",
     "resumable": "stepsafe.tasks.replay.resumable",
     "task": "stepsafe.flows.task",

@@ -9,13 +9,11 @@ from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any, Self
 
-from stepsafe.storage.attempt_records import AttemptRecord, read_attempts, record_name
 from stepsafe.storage.errors import Paused, StepsafeError, Superseded
 from stepsafe.storage.format.sealed import as_stored
-from stepsafe.storage.job import Job
+from stepsafe.storage.job import ATTEMPTS, Job
 from stepsafe.storage.processes import this_process
-from stepsafe.storage.records import ATTEMPTS
-from stepsafe.storage.status import GOAL, committed_steps, publish_latest
+from stepsafe.storage.status import GOAL, AttemptRecord, committed_steps, publish_latest, read_attempts, record_name
 
 logger = logging.getLogger(__name__)
 

@@ -4,13 +4,24 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-
-from stepsafe.storage.stats import SaveStats
+from dataclasses import dataclass
 
 SHORTEST_INTERVAL = 1.0
 LONGEST_INTERVAL = 600.0
 # Steps also slow down through caches and memory bandwidth, which no clock here sees.
 _HEADROOM = 1.9
+
+
+@dataclass
+class SaveStats:
+    """Updated in place. All but the blocked times arrive when a save has become durable."""
+
+    saves: int = 0
+    bytes_written: int = 0
+    blocked_seconds: float = 0.0
+    last_blocked_seconds: float = 0.0
+    last_durable_seconds: float = 0.0
+    last_background_cpu_seconds: float = 0.0
 
 
 class Cadence:

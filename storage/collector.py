@@ -1,17 +1,126 @@
-"""Deleting what is no longer needed: manifests first, then their files, and nothing above the head."""
+"""What may be deleted from a stream, and in what order: manifests first, then their files.
+
+Pins exempt a checkpoint. A pinner writes its pin and then looks for marks. A collector writes its mark and then looks
+for pins. So at least one of them sees the other.
+"""
 
 from __future__ import annotations
 
 import bisect
-from collections.abc import Iterable, Mapping
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stepsafe.storage import pins
-from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.format.history import Entry, Listing, position_of
+from stepsafe.storage.backends import on_hub
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreUnavailable
+from stepsafe.storage.format.history import Entry, Listing, Position, position_of
 from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.format.retention import Reasons, Retention
+from stepsafe.storage.format.sealed import read_sealed, seal
+from stepsafe.storage.job import Job
+from stepsafe.storage.processes import known_dead, this_process
 from stepsafe.storage.stream import Stream
+
+_PIN, _MARK = "pin", "drop"
+_HELD = "held-"
+
+
+def pin(stream: Stream, entry: Entry, label: str = "") -> str:
+    """Pin a checkpoint, and return the pin's path."""
+    path = _place(stream, entry, _PIN, label)
+    if entry.position in _placed(stream, _MARK) or entry not in stream.listing().entries:
+        stream.files.delete(path)
+        raise BadInput(f"Step {entry.step} of {stream.label} has just been collected. Choose a later step.")
+    return path
+
+
+def unpin(stream: Stream, entry: Entry) -> int:
+    """Remove every holder's pin, and count them."""
+    paths = _placed(stream, _PIN).get(entry.position, [])
+    stream.files.delete_all(paths)
+    return len(paths)
+
+
+@contextlib.contextmanager
+def pinned(stream: Stream, entry: Entry, holder: str = "reader") -> Iterator[None]:
+    """Pin a checkpoint while reading it. Not in a read-only store, nor on the Hub, where each pin would be a commit."""
+    path = None
+    try:
+        path = None if on_hub(stream.job.url) else pin(stream, entry, f"{_HELD}{holder}-")
+    except StoreUnavailable:
+        raise
+    except StoreError:
+        pass
+    try:
+        yield
+    finally:
+        if path is not None:
+            stream.files.delete(path)
+
+
+def lasting_pins(stream: Stream) -> list[str]:
+    """The names of the pins that stay until someone removes them, unlike a reader's."""
+    return [name for name in stream.files.list(stream.pins) if name.endswith(f".{_PIN}") and f".{_HELD}" not in name]
+
+
+def release_holds(stream: Stream, holder: str) -> None:
+    """Remove what earlier readers of this kind left, wherever they ran."""
+    names = (name for name in stream.files.list(stream.pins) if f".{_HELD}{holder}-" in name)
+    stream.files.delete_all(f"{stream.pins}/{name}" for name in names)
+
+
+def pinned_positions(stream: Stream) -> set[Position]:
+    return set(_placed(stream, _PIN))
+
+
+def drop_unpinned(stream: Stream, entries: Sequence[Entry]) -> list[Entry]:
+    """Delete the manifests that nobody has pinned, and return their entries."""
+    held = pinned_positions(stream) if entries else set()
+    marks = {entry: _place(stream, entry, _MARK) for entry in entries if entry.position not in held}
+    if not marks:
+        return []
+    held = pinned_positions(stream)
+    dropped = [entry for entry in marks if entry.position not in held]
+    stream.files.delete_all(map(stream.manifest_path, dropped))
+    # After a power cut, a manifest must not come back without its files.
+    stream.files.sync(stream.manifests)
+    stream.files.delete_all(marks.values())
+    return dropped
+
+
+def stale_marks(stream: Stream) -> list[str]:
+    """The marks of killed collectors, on manifests that are gone."""
+    marks = _placed(stream, _MARK)
+    present = {entry.position for entry in stream.listing().entries} if marks else set()
+    return [path for position, paths in marks.items() if position not in present for path in paths]
+
+
+def abandoned_holds(stream: Stream) -> list[str]:
+    """The pins of readers that are known to have died. One from another machine stays until it is unpinned."""
+    abandoned = []
+    for path in itertools.chain.from_iterable(_placed(stream, _PIN).values()):
+        with contextlib.suppress(FileNotFoundError, CorruptCheckpoint):
+            if f".{_HELD}" in path.rpartition("/")[2] and known_dead(read_sealed(stream.files, path)):
+                abandoned.append(path)
+    return abandoned
+
+
+def _place(stream: Stream, entry: Entry, kind: str, label: str = "") -> str:
+    """Each holder has a file of its own, so that none can take back another's."""
+    path = f"{stream.pins}/{entry.position.name}.{label}{os.urandom(8).hex()}.{kind}"
+    stream.files.publish(path, seal(this_process()))
+    return path
+
+
+def _placed(stream: Stream, kind: str) -> dict[Position, list[str]]:
+    found: dict[Position, list[str]] = {}
+    for name in stream.files.list(stream.pins):
+        if name.endswith(f".{kind}") and (position := position_of(name)):
+            found.setdefault(position, []).append(f"{stream.pins}/{name}")
+    return found
 
 
 class _Known(NamedTuple):
@@ -63,7 +172,7 @@ class Collector:
 
     def drop_expired(self, retention: Retention) -> set[str]:
         """Delete the expired manifests that are not pinned, and return the names of their data files."""
-        names = self.forget(pins.drop_unpinned(self._stream, self.expired(retention)))
+        names = self.forget(drop_unpinned(self._stream, self.expired(retention)))
         history = self.sound_history()
         placed = {entry for places in retention.contested(history, self.metrics) for entry in places}
         settled = {entry for entry in history if retention.keeps_for_good(entry)} - placed
@@ -96,7 +205,7 @@ class Collector:
             and position.sequence > self._line.get(position.attempt, -1)
             and self._next_in_attempt(*position) is None
         ]
-        return [*self.unneeded(stream.files.list(stream.data)), *abandoned, *pins.stale_marks(stream)]
+        return [*self.unneeded(stream.files.list(stream.data)), *abandoned, *stale_marks(stream)]
 
     def _needed(self, name: str) -> bool:
         written = position_of(name)
@@ -123,3 +232,81 @@ class Collector:
                 self._stream.damaged[entry] = str(error)
                 self._known[entry] = None
         return self._known[entry]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    stream: str
+    step: int
+    manifest: str
+    reason: str
+
+
+@dataclass
+class Collection:
+    kept: list[Verdict] = field(default_factory=list)
+    removed: list[Verdict] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+
+
+def collect_garbage(job: Job, dry_run: bool = False) -> Collection:
+    """Apply the retention that each stream was last saved with, and remove what killed attempts left."""
+    identity, collection = job.require(), Collection()
+    for name in job.streams():
+        _collect_stream(Stream(job, identity, name), collection, dry_run)
+    strays = [folder for folder in job.state_folders() if folder != identity.folder]
+    job.ensure_is(identity)
+    for folder in strays:
+        # With its copy of job.json it is a whole job whose name was lost, which only `rm` may delete.
+        if "job.json" not in (found := job.files.walk(folder)):
+            collection.files += [f"{folder}/{path}" for path in found]
+            if not dry_run:
+                job.files.delete_tree(folder)
+    collection.files += job.files.discard_unfinished(dry_run)
+    return collection
+
+
+def _collect_stream(stream: Stream, collection: Collection, dry_run: bool) -> None:
+    if (found := stream.newest(lambda entry: (entry, stream.verify(entry).retention))) is None:
+        return
+    head, retention = found
+    listing = stream.listing()
+    collector = Collector(stream, listing, head)
+    _verify_what_counts(stream, collector, retention, {head})
+    if not dry_run:
+        stream.files.delete_all(abandoned_holds(stream))
+    kept, expired = collector.reasons(retention), collector.expired(retention)
+    held = pinned_positions(stream)
+    dropped = [entry for entry in expired if entry.position not in held]
+    if not dry_run:
+        dropped = drop_unpinned(stream, dropped)
+    collector.forget(dropped)
+    leftovers = collector.leftovers()
+    if not dry_run:
+        stream.files.delete_all(leftovers)
+    collection.files += leftovers
+
+    history, gone = set(listing.history(head.position)), set(dropped)
+    for entry in listing.entries:
+        if entry in gone:
+            reason = "damaged" if entry in stream.damaged else "expired" if entry in history else "not in the history"
+        elif entry > head:
+            reason = "damaged, but above the newest good one" if entry in stream.damaged else "just saved"
+        else:
+            reason = ", ".join(filter(None, [kept.get(entry), "pinned" * (entry.position in held)])) or "pinned"
+        verdict = Verdict(stream.name, entry.step, entry.name, reason)
+        (collection.removed if entry in gone else collection.kept).append(verdict)
+
+
+def _verify_what_counts(stream: Stream, collector: Collector, retention: Retention, sound: set[Entry]) -> None:
+    """A damaged checkpoint must not take one of the last or best places from a good one."""
+    while not retention.keeps_everything:
+        places = retention.contested(collector.sound_history(), collector.metrics)
+        if not (unchecked := {entry for place in places for entry in place} - sound):
+            return
+        for entry in unchecked:
+            try:
+                stream.verify(entry)
+                sound.add(entry)
+            except CorruptCheckpoint as error:
+                stream.damaged[entry] = str(error)

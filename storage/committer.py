@@ -1,21 +1,44 @@
-"""Turning written data files into a checkpoint: branch, commit, fence, publish, collect."""
+"""Claiming a stream, and turning written data files into checkpoints: branch, commit, fence, publish, collect."""
 
 from __future__ import annotations
 
 import logging
+import os
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from stepsafe.storage.claim import Claim
 from stepsafe.storage.collector import Collector
 from stepsafe.storage.errors import CorruptCheckpoint, NewerFormat, StoreError, Superseded
 from stepsafe.storage.format.history import START, Entry, marker_name
 from stepsafe.storage.format.manifest import Contents, Manifest
 from stepsafe.storage.format.retention import Retention
-from stepsafe.storage.metrics_log import Row, write_segment
+from stepsafe.storage.stream import Row, Stream, write_segment
 
 logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Claim:
+    stream: Stream
+    attempt: int
+
+    @staticmethod
+    def take(stream: Stream, skipping: int = 0) -> Claim:
+        while True:
+            attempt = _highest(stream) + skipping + 1
+            if stream.files.create(f"{stream.claims}/{attempt:06d}", os.urandom(16).hex().encode()):
+                return Claim(stream, attempt)
+
+    def fence(self) -> None:
+        """Raise Superseded unless this is still the highest claim on the same job."""
+        if _highest(self.stream) > self.attempt:
+            raise Superseded(f"A newer attempt has taken over {self.stream.label}, so this one has stopped.")
+        self.stream.job.ensure_is(self.stream.identity)
+
+
+def _highest(stream: Stream) -> int:
+    return max((int(name) for name in stream.files.list(stream.claims) if name.isdecimal()), default=0)
 
 
 @dataclass(frozen=True)

@@ -26,14 +26,12 @@ from stepsafe.storage.format.history import Entry, Position
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Identity
 from stepsafe.storage.ranks import Ranks, newest_together
-from stepsafe.storage.resharding import for_planner, perform
-from stepsafe.storage.sharding import merge
-from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.store import CheckpointStore, Writer
 from stepsafe.storage.stream import Stream
+from stepsafe.storage.tensors.loading import for_planner, perform
 from stepsafe.storage.tensors.shards import chunks_by_path
-from stepsafe.storage.tensors.staging import Snapshot, Stager
+from stepsafe.storage.tensors.staging import Snapshot, Stager, merge
 from stepsafe.storage.tensors.tree import Shards
-from stepsafe.storage.writer import Writer
 
 _RANK_TIMEOUT = 1800
 

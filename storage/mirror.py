@@ -1,4 +1,7 @@
-"""Mirrors: a copy of a job on a second store or the Hub, kept up to date, from which a lost job comes back."""
+"""Mirrors: a copy of a job on a second store or the Hub, from which a lost job comes back.
+
+Files are sent in an order that leaves the mirror a valid job at every instant.
+"""
 
 from __future__ import annotations
 
@@ -7,18 +10,29 @@ import math
 import os
 import threading
 import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Self
+from typing import Protocol, Self
 
-from stepsafe.storage.backends.files import Bytes
-from stepsafe.storage.backends.hub import HubUpload, on_hub
-from stepsafe.storage.claim import Claim
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError
-from stepsafe.storage.format.history import Listing
+from stepsafe.storage.backends import on_hub
+from stepsafe.storage.backends.files import Bytes, is_temporary
+from stepsafe.storage.backends.hub import HubUpload
+from stepsafe.storage.collector import lasting_pins, pinned, release_holds
+from stepsafe.storage.committer import Claim
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, StoreUnavailable
+from stepsafe.storage.format.history import Entry, Listing, marker_name, position_of
+from stepsafe.storage.format.manifest import is_view_path
+from stepsafe.storage.format.sealed import digest, read_sealed, seal
 from stepsafe.storage.job import JOB_FILE, Job
-from stepsafe.storage.pins import release_holds
+from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import Stream
-from stepsafe.tasks.transfer.replica import Copied, Memory, Update
+
+_THREADS = 4
+_SMALL_FILE = 4096
+_MOST_ROUNDS = 20
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +41,190 @@ RETRY_SECONDS = 30.0
 GRACE_SECONDS = 10.0
 # The lost store may have had attempts that never reached the mirror, and one of them may still be running.
 _UNSEEN_ATTEMPTS = 1000
+
+
+class Sink(Protocol):
+    def publish(self, path: str, data: Bytes) -> None: ...
+
+    def delete(self, path: str) -> None: ...
+
+
+@dataclass
+class Copied:
+    files: int = 0
+    bytes: int = 0
+    deleted: int = 0
+    damaged: dict[int, str] = field(default_factory=dict)
+    """The steps that were left out, and why."""
+
+
+@dataclass
+class Memory:
+    """What one update has read, which the next need not read again."""
+
+    data_files: dict[str, frozenset[str]] = field(default_factory=dict)
+    hashed_at_size: dict[str, int] = field(default_factory=dict)
+
+
+class _Collected(Exception):
+    """The source's newest checkpoint expired before it could be pinned."""
+
+
+class Update:
+    """Sends what `target` lacks to `sink`, which writes there. The copy is a job like any other."""
+
+    def __init__(self, source: Job, target: Job, sink: Sink, memory: Memory | None = None) -> None:
+        self._source, self._target, self._sink = source, target, sink
+        self._memory = memory or Memory()
+        self._identity = source.require()
+        self._copied = Copied()
+        there = target.identity()
+        if there is not None and there.id != self._identity.id:
+            raise BadInput(f"{target.url} holds another job. Choose another place, or remove it with `stepsafe rm`.")
+        self._is_first = there is None
+        # Listed before the source, so that it cannot seem to be ahead.
+        self._present = target.files.walk()
+        self._had: dict[str, list[str]] = defaultdict(list)
+        for folder, _, name in (path.rpartition("/") for path in self._present):
+            self._had[folder].append(name)
+        self._index_path = f"{self._identity.folder}/mirrored.json"
+        self._index = self._read_index()
+
+    def run(self) -> Copied:
+        indexed, folder = dict(self._index), f"{self._identity.folder}/records"
+        # Records vouch for checkpoints and views, so they are listed before those and copied after them.
+        records = {f"{folder}/{name}": size for name, size in self._source.files.walk(folder).items()}
+        obsolete = self._copy_streams()
+        self._copy_replaceable(records)
+        if self._copied.damaged and not Listing.parse(path.rpartition("/")[2] for path in self._present).entries:
+            # As a job with no checkpoint, the copy would start from zero.
+            raise CorruptCheckpoint(
+                f"No checkpoint of {self._source.url} verifies: {min(self._copied.damaged.values())}."
+            )
+        self._source.ensure_is(self._identity)
+        # The identity goes last: until then, a first copy that was cut short is not taken for a job.
+        self._copy_replaceable(dict.fromkeys([f"{self._identity.folder}/{JOB_FILE}", JOB_FILE], 0))
+        if self._index != indexed:
+            self._sink.publish(self._index_path, seal({"hashes": self._index}))
+        obsolete += [path for path in self._present if path.startswith(f"{folder}/") and path not in records]
+        for path in obsolete:
+            self._sink.delete(path)
+        self._copied.deleted = len(obsolete)
+        return self._copied
+
+    def _copy_streams(self) -> list[str]:
+        """Returns what the target no longer needs."""
+        for _ in range(_MOST_ROUNDS):
+            stores = [CheckpointStore(self._source, stream=name) for name in self._source.streams()]
+            listings = [store.stream().listing() for store in stores]
+            for store, listing in zip(stores, listings, strict=True):
+                self._copy_claims(store.stream(), listing)
+            # A resume makes only its own checkpoint's views again, so earlier ones must be there before it is.
+            self._copy_replaceable(self._views())
+            try:
+                return [path for pair in zip(stores, listings, strict=True) for path in self._copy_stream(*pair)]
+            except _Collected:
+                continue
+        raise StoreUnavailable(f"The checkpoints of {self._source.url} expire before they can be copied. Keep more.")
+
+    def _views(self) -> dict[str, int]:
+        files = self._source.files
+        found = files.list()
+        for folder in filter(is_view_path, files.folders()):
+            found |= {f"{folder}/{path}": size for path, size in files.walk(folder).items()}
+        return {path: size for path, size in found.items() if path not in (JOB_FILE, ".gitattributes")}
+
+    def _read_index(self) -> dict[str, str]:
+        try:
+            return dict(read_sealed(self._target.files, self._index_path)["hashes"])
+        except (FileNotFoundError, CorruptCheckpoint):
+            return {}
+
+    def _copy_replaceable(self, sizes: dict[str, int]) -> None:
+        """Such files may change under their names, so an index in the target says which bytes it has."""
+        for path, size in sizes.items():
+            seen = size > _SMALL_FILE and self._memory.hashed_at_size.get(path) == size == self._present.get(path)
+            if seen or is_temporary(path):
+                continue
+            try:
+                data = self._source.files.read(path)
+            except FileNotFoundError:
+                continue
+            if self._index.get(path) != digest(data) or self._present.get(path) != len(data):
+                self._send([path], {path: data}.__getitem__)
+            self._index[path], self._memory.hashed_at_size[path] = digest(data), len(data)
+
+    def _send(self, paths: Iterable[str], read: Callable[[str], Bytes]) -> None:
+        def send(path: str) -> tuple[str, int]:
+            data = read(path)
+            self._sink.publish(path, data)
+            return path, len(data)
+
+        with ThreadPoolExecutor(_THREADS) as threads:
+            for path, size in threads.map(send, paths):
+                self._present[path] = size
+                self._copied.files += 1
+                self._copied.bytes += size
+
+    def _send_missing(self, folder: str, names: Iterable[str]) -> None:
+        paths = (f"{folder}/{name}" for name in names if not is_temporary(name))
+        self._send([path for path in paths if path not in self._present], self._source.files.read)
+
+    def _copy_claims(self, stream: Stream, ours: Listing) -> None:
+        """A copy that was run as a job of its own, or that outlived an older backup of the source, is ahead."""
+        claims = self._source.files.list(stream.claims)
+        theirs = max((name for name in self._had[stream.claims] if name.isdecimal()), key=int, default=None)
+        if not self._is_first and theirs is not None:
+            path, newest = f"{stream.claims}/{theirs}", Listing.parse(self._had[stream.manifests]).entries[-1:]
+            same = theirs in claims and self._target.files.read(path) == self._source.files.read(path)
+            if not same or newest > ours.entries[-1:]:
+                raise BadInput(
+                    f"{self._target.url} holds work that {self._source.url} does not, so it was left as it is. "
+                    "Mirror to another place, or remove the one that you do not want with `stepsafe rm`."
+                )
+        self._send_missing(stream.claims, claims)
+
+    def _copy_stream(self, store: CheckpointStore, listing: Listing) -> list[str]:
+        """Returns what the target no longer needs, with manifests before their files."""
+        stream, history, damaged = store.stream(), listing.history(), False
+        kept: dict[Entry, frozenset[str]] = {}
+        for entry in reversed(history):
+            try:
+                kept[entry] = self._copy_checkpoint(store, listing, entry)
+            except (BadInput, CorruptCheckpoint) as error:
+                if isinstance(error, CorruptCheckpoint) and entry in stream.listing().entries:
+                    self._copied.damaged[entry.step], damaged = str(error), True
+                elif entry == history[-1]:
+                    raise _Collected from None
+        pins = lasting_pins(stream)
+        self._send_missing(stream.pins, pins)
+        obsolete = [f"{stream.pins}/{name}" for name in self._had[stream.pins] if name not in pins]
+        if damaged or not kept:  # the copy's older checkpoints may be the only good ones
+            return obsolete
+        theirs = Listing.parse(self._had[stream.manifests]).entries
+        obsolete += [stream.manifest_path(entry) for entry in theirs if entry not in kept]
+        unneeded = set(self._had[stream.data]).difference(*kept.values())
+        head = history[-1].position
+        return obsolete + [f"{stream.data}/{name}" for name in unneeded if (at := position_of(name)) and at <= head]
+
+    def _copy_checkpoint(self, store: CheckpointStore, listing: Listing, entry: Entry) -> frozenset[str]:
+        """Returns the names of its data files."""
+        stream = store.stream()
+        path = stream.manifest_path(entry)
+        if path not in self._memory.data_files:
+            self._memory.data_files[path] = frozenset(stream.manifest(entry).contents.files)
+        names = self._memory.data_files[path]
+        if path in self._present and all(f"{stream.data}/{name}" in self._present for name in names):
+            return names
+        with pinned(store.stream(), entry, "mirror"):
+            files = {f"{stream.data}/{item[0]}": item for item in stream.manifest(entry).contents.files.items()}
+            missing = [each for each, (_, file) in files.items() if self._present.get(each) != file.size]
+            self._send(missing, lambda each: stream.data_file(*files[each]))
+            segments = stream.files.list(stream.metrics)
+            self._send_missing(stream.metrics, (n for n in segments if (at := position_of(n)) and at <= entry.position))
+            self._send_missing(stream.manifests, (marker_name(*branch) for branch in listing.parents.items()))
+            self._send_missing(stream.manifests, [entry.name])
+        return names
 
 
 def _hub_upload(url: str, public: bool = False) -> HubUpload | None:

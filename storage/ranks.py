@@ -1,21 +1,28 @@
-"""The processes that save and load one checkpoint together. A single process is the same thing with nobody to ask."""
+"""Many ranks save and load one checkpoint as one. A single process is the same thing with nobody to ask."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
 import functools
+import time
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 
+from stepsafe.storage.committer import Claim, Commit
 from stepsafe.storage.errors import AttemptFailed, StepsafeError
 from stepsafe.storage.format.history import Entry
-from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.format.retention import Retention
+from stepsafe.storage.store import CheckpointStore, Writer
+from stepsafe.storage.stream import Stream
+from stepsafe.storage.tensors.shards import _with_shards
+from stepsafe.storage.tensors.staging import Described, Snapshot, Stager, merge
+from stepsafe.storage.tensors.tree import Shards
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -144,3 +151,68 @@ def newest_together(store: CheckpointStore, ranks: Ranks, read: Callable[[Entry]
         entry, settled = ranks.first(search)
     found: Entry | None = entry
     return found
+
+
+def open_writer(store: CheckpointStore, ranks: Ranks, **options: Any) -> Writer:
+    """`store.writer`, called by every rank. All must then make the same saves; what is not sharded is rank 0's."""
+    if not dist.is_initialized():
+        return store.writer(**options)
+    keep = Retention.of(*(options.get(name) for name in ("keep_last", "keep_every", "keep_best")))
+
+    def claim() -> tuple[Any, int, list[Entry]]:
+        with store.writer(**options) as writer:
+            return writer.claim.stream.identity, writer.claim.attempt, writer.history
+
+    store.job.bound, attempt, history = ranks.first(claim)
+    stager = ShardStager(store.stream(), ranks.rank, options.get("max_staging_bytes"))
+    writer = _RanksWriter(Claim(store.stream(), attempt), keep, stager, Ranks(ranks.timeout))
+    writer.history = history
+    return writer
+
+
+class ShardStager(Stager):
+    """Rank 0 stages the whole tree with its own shards in it. Any other rank stages only its shards, by path."""
+
+    def __init__(self, stream: Stream, rank: int, max_staging_bytes: int | None = None) -> None:
+        super().__init__(stream.files, stream.data, max_staging_bytes)
+        self._rank = rank
+
+    def describe(
+        self, state: Any, frozen: Iterable[torch.Tensor] = (), views: Mapping[str, bytes] | None = None
+    ) -> Described:
+        shards: dict[str, Shards] = {}
+        with torch.no_grad():
+            whole = _with_shards(state, "", shards, 0)
+            frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in frozen]
+        return super().describe(shards, frozen) if self._rank else super().describe(whole, frozen, views)
+
+    def stage(self, described: Described, prefix: str, final: bool = False) -> Callable[[], Snapshot]:
+        return super().stage(described, f"{prefix}-r{self._rank}", final)
+
+
+class _RanksWriter(Writer):
+    """Only its background thread talks to the other ranks, so `save` blocks for this rank's copy alone."""
+
+    def __init__(self, claim: Claim, retention: Retention, stager: Stager, ranks: Ranks) -> None:
+        super().__init__(claim, retention, stager)
+        self._ranks = ranks
+
+    def _finish(self, commit: Commit, make_durable: Callable[[], Snapshot], began: float) -> Entry:
+        finish = super()._finish
+        try:
+            entry = self._ranks.combine(
+                make_durable, lambda parts: finish(commit, lambda: merge(parts[0], parts[1:]), began)
+            )
+        except BaseException as error:
+            self._failure = error
+            raise
+        if self._ranks.rank:
+            self.stats.saves += 1
+            self.stats.last_durable_seconds = time.perf_counter() - began
+        return entry
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._ranks.close()

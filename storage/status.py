@@ -1,24 +1,107 @@
-"""Where a job stands, from the store alone."""
+"""Where a job stands, from the store alone: its attempts, its finished batches and its newest checkpoint."""
 
 from __future__ import annotations
 
 import json
-from dataclasses import dataclass
+import re
+import time
+from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from stepsafe.storage.attempt_records import AttemptRecord, read_attempts
 from stepsafe.storage.backends.files import is_temporary
-from stepsafe.storage.batches import done_batches
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.format.history import Entry
-from stepsafe.storage.job import Job
+from stepsafe.storage.format.sealed import json_digest
+from stepsafe.storage.job import ATTEMPTS, Job
+from stepsafe.storage.processes import known_dead
 from stepsafe.storage.stream import MAIN, Stream
+
+SILENT_AFTER_SECONDS = 30.0
+
+_FOLDER = "done"
+_NAME = re.compile(r"(.+)\.([0-9]{1,18})\.([0-9a-f]{16})")
 
 GOAL = "goal"
 # Such a stream holds bulky state beside another's steps, and has none of its own.
 SIDE_STREAM_SUFFIX = "-state"
 _VIEWS_OF_THE_WHOLE = ("index.jsonl", "contact-sheet")
+
+
+@dataclass
+class AttemptRecord:
+    """`ended` is finished, paused, stopped (by a signal), failed, superseded or killed; None while it runs."""
+
+    number: int
+    resumed_from: int
+    started: float
+    heard: float
+    process: dict[str, Any]
+    lane: list[int]
+    details: dict[str, Any] = field(default_factory=dict)
+    steps_computed: int = 0
+    saving_seconds: float = 0.0
+    ended: str | None = None
+    error: str | None = None
+
+    @property
+    def running(self) -> bool:
+        recent = time.time() - self.heard < SILENT_AFTER_SECONDS
+        return self.ended is None and recent and not known_dead(self.process)
+
+    def shares_work_with(self, other: AttemptRecord) -> bool:
+        return self.lane == other.lane or self.lane[1] != other.lane[1]
+
+
+def record_name(number: int) -> str:
+    return f"{ATTEMPTS}/{number:06d}"
+
+
+def read_attempts(job: Job, after: int = 0, settle: bool = True) -> list[AttemptRecord]:
+    """With `settle`, one that left no ending and was followed by another counts as killed."""
+    known, records = {each.name for each in fields(AttemptRecord)}, []
+    for number in map(int, job.records.list(ATTEMPTS)):
+        if number > after and (stored := job.records.hint(record_name(number))):
+            records.append(AttemptRecord(**{key: value for key, value in stored.items() if key in known}))
+    for index, record in enumerate(records if settle else ()):
+        silent = record.ended is None and not record.running
+        if silent and any(record.shares_work_with(later) for later in records[index + 1 :]):
+            record.ended = "killed"
+    return records
+
+
+class Done(NamedTuple):
+    steps: int
+    digest: str
+
+
+def batch_stream(number: int) -> str:
+    return f"batch-{number:05d}"
+
+
+def mark_done(job: Job, stream: str, steps: int, summary: Any) -> None:
+    """Call once the batch's final checkpoint is durable and its views are published."""
+    job.records.put(_name(stream, Done(steps, json_digest(summary))), summary)
+
+
+def unmark_done(job: Job, stream: str, done: Done) -> None:
+    job.records.delete(_name(stream, done))
+
+
+def done_batches(job: Job) -> dict[str, Done]:
+    matches = map(_NAME.fullmatch, job.records.list(_FOLDER))
+    return {match[1]: Done(int(match[2]), match[3]) for match in matches if match}
+
+
+def batch_summary(job: Job, stream: str, done: Done) -> Any:
+    summary = job.records.get(_name(stream, done))
+    if summary is None:
+        raise CorruptCheckpoint(f"The record of {stream} in {job.url} is missing. Run the job again.")
+    return summary
+
+
+def _name(stream: str, done: Done) -> str:
+    return f"{_FOLDER}/{stream}.{done.steps}.{done.digest}"
 
 
 class Standing(NamedTuple):

@@ -1,22 +1,237 @@
-"""The public face of a stream of checkpoints."""
+"""The public CheckpointStore, its Writer, and the Checkpoint that it loads."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
+import operator
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
-from stepsafe.storage.checkpoint import Checkpoint, read_checkpoint
-from stepsafe.storage.claim import Claim
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged
+from stepsafe.storage.cadence import SaveStats
+from stepsafe.storage.committer import Claim, Commit, Committer
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, StoreError
 from stepsafe.storage.format.history import Entry
-from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest
+from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest, describe_environment
 from stepsafe.storage.format.retention import Retention
+from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Identity, Job
-from stepsafe.storage.metrics_log import Row, read_log
-from stepsafe.storage.stream import MAIN, Stream
-from stepsafe.storage.writer import Writer
+from stepsafe.storage.stream import MAIN, Row, Stream, read_log
+
+if TYPE_CHECKING:
+    import torch
+
+    from stepsafe.storage.tensors.staging import Snapshot, Stager
+
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    step: int
+    state: Any = field(repr=False)
+    metrics: dict[str, float]
+    metadata: dict[str, Any]
+    environment: dict[str, Any] = field(repr=False)
+    final: bool
+    entry: Entry = field(repr=False)
+
+
+def read_checkpoint(
+    stream: Stream, entry: Entry, into: Any = None, only: Sequence[Any] | None = None, outline: bool = False
+) -> Checkpoint:
+    # Imported here so that looking at a store does not wait for torch.
+    from stepsafe.storage.tensors.loading import restore
+
+    manifest = stream.manifest(entry)
+    state = restore(stream, entry, manifest.contents, into, only, outline)
+    return Checkpoint(entry.step, state, manifest.metrics, manifest.metadata, manifest.environment, entry.final, entry)
+
+
+class Writer:
+    """
+        with store.writer(keep_last=3) as writer:
+            writer.save(100, {"model": model.state_dict()}, metrics={"loss": 0.31})
+
+    Once a save has failed, every later call raises that failure: what the store holds is then uncertain, and only
+    a new claim finds out.
+    """
+
+    def __init__(self, claim: Claim, retention: Retention, stager: Stager) -> None:
+        self.stats = SaveStats()
+        self.claim = claim
+        self._stream = claim.stream
+        # Listed after the claim, so that it has all that an earlier attempt was told is durable.
+        self.history = self._stream.listing().history()
+        self._stager = stager
+        self._committer = Committer(claim, retention)
+        self._background = ThreadPoolExecutor(1, "stepsafe-commit")
+        self._sequence = 0
+        self._in_flight: Future[Entry] | None = None
+        self._newest: tuple[Entry, Manifest] | None = None
+        self._failure: BaseException | None = None
+
+    def resume(self, step: int | None = None, into: Any = None, only: Sequence[Any] | None = None) -> Checkpoint | None:
+        """Load like `CheckpointStore.load`, and go on from what was loaded."""
+        checkpoint = self._stream.newest(lambda entry: read_checkpoint(self._stream, entry, into, only), step)
+        self.continue_from(checkpoint.entry if checkpoint else None)
+        if checkpoint is not None:
+            # The last attempt may have died between its commit and its views.
+            try:
+                self._stream.publish_views(self._stream.manifest(checkpoint.entry).contents)
+            except CorruptCheckpoint as error:
+                logger.warning(f"Some files of {self._stream.label} cannot be made again: {error}.")
+        return checkpoint
+
+    def continue_from(self, entry: Entry | None) -> None:
+        """Make the next save follow this checkpoint, or none. Later ones leave the history once it is committed."""
+        if self._sequence:
+            raise BadInput("A writer can choose where to go on from only before its first save. Open a new writer.")
+        if entry is None:
+            self.history = []
+        elif entry in self.history:
+            self.history = self.history[: self.history.index(entry) + 1]
+        else:
+            self.history = self._stream.listing().history(entry.position)
+
+    def prepare(self, state: Any, frozen: Iterable[torch.Tensor] = ()) -> None:
+        """Allocate staging memory for states like this one, so that the first save is as quick as the rest."""
+        self._wait_until_durable()
+        self._stager.allocate(self._stager.describe(state, frozen))
+
+    def save(
+        self,
+        step: int,
+        state: Any,
+        *,
+        metrics: Mapping[str, SupportsFloat] | None = None,
+        metadata: Mapping[str, Any] | None = None,
+        log: Sequence[Row] = (),
+        frozen: Iterable[torch.Tensor] = (),
+        final: bool = False,
+        views: Mapping[str, bytes] | None = None,
+    ) -> Future[Entry]:
+        """Return once the state is copied. The future is done once the checkpoint is durable.
+
+        `metrics` describe this checkpoint, for `keep_best`; `log` adds rows to the job's history. `frozen` names
+        tensors that never change, which are then copied only now and then. `views` are files for people, by
+        their path in the job.
+        """
+        began = time.perf_counter()
+        commit = Commit(
+            Entry(self.claim.attempt, self._sequence + 1, _step_number(step), final),
+            _numbers(metrics or {}),
+            as_stored(dict(metadata), "A checkpoint's metadata") if metadata else {},
+            describe_environment(),
+            as_stored(list(log), "Logged metrics") if log else [],
+            {path: bytes(data) for path, data in (views or {}).items()},
+        )
+        self._wait_until_durable()
+        described = self._stager.describe(state, frozen, commit.views)
+        self._sequence += 1
+        try:
+            make_durable = self._stager.stage(described, commit.entry.position.name, final)
+            self._in_flight = self._background.submit(self._finish, commit, make_durable, began)
+            self._background.submit(self._tidy)
+        except BaseException as error:
+            interrupted = StoreError(f"A save to {self._stream.label} was interrupted. Open a new writer.")
+            self._failure = error if isinstance(error, Exception) else interrupted
+            raise
+        self.stats.last_blocked_seconds = time.perf_counter() - began
+        self.stats.blocked_seconds += self.stats.last_blocked_seconds
+        return self._in_flight
+
+    def wait(self) -> None:
+        """Block until every save is durable and what it replaced is gone."""
+        if self._failure is None:
+            self._background.submit(lambda: None).result()
+        self._wait_until_durable()
+
+    def forget_earlier(self) -> None:
+        """Delete all but this writer's last save, and what is pinned."""
+        self.wait()
+        if self._newest is not None:
+            self._committer.expire(*self._newest, Retention(keep_last=1))
+            self._committer.tidy()
+
+    def close(self) -> None:
+        try:
+            if not isinstance(self._failure, _Closed):
+                self.wait()
+        finally:
+            self._background.shutdown()
+            self._stager.close()
+            self._failure = _Closed(f"This writer of {self._stream.label} is closed. Open a new one.")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self.close()
+
+    def _wait_until_durable(self) -> None:
+        if self._in_flight is not None:
+            self._in_flight.exception()
+        if self._failure is not None:
+            raise self._failure
+
+    def _finish(self, commit: Commit, make_durable: Callable[[], Snapshot], began: float) -> Entry:
+        cpu_began = time.thread_time()
+        try:
+            if commit.entry.sequence == 1:
+                self._committer.branch(self.history)
+                self.history = [entry for entry in self.history if entry not in self._stream.damaged]
+            snapshot = make_durable()
+            self._newest = commit.entry, self._committer.commit(commit, snapshot.contents)
+            self.history.append(commit.entry)
+            self._committer.expire(*self._newest)
+        except BaseException as error:
+            self._failure = error
+            raise
+        self.stats.saves += 1
+        self.stats.bytes_written += snapshot.bytes_written
+        self.stats.last_durable_seconds = time.perf_counter() - began
+        self.stats.last_background_cpu_seconds = snapshot.cpu_seconds + time.thread_time() - cpu_began
+        return commit.entry
+
+    def _tidy(self) -> None:
+        """No caller needs to wait for old files to go, and the next save's copy can overlap it."""
+        if self._failure is None:
+            try:
+                self._committer.tidy()
+            except BaseException as error:
+                self._failure = error
+
+
+class _Closed(BadInput):
+    pass
+
+
+def _step_number(step: int) -> int:
+    try:
+        if 0 <= (number := operator.index(step)) < 10**18:
+            return int(number)
+    except TypeError:
+        pass
+    raise BadInput(f"The step is {step!r}. Use a whole number from 0 up.")
+
+
+def _numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        try:
+            numbers[str(name)] = float(value.detach() if hasattr(value, "detach") else value)
+        except (TypeError, ValueError, RuntimeError):
+            raise BadInput(f"The metric {name!r} is not a single number. Put it in `metadata`.") from None
+    return numbers
 
 
 class CheckpointStore:

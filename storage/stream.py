@@ -1,17 +1,19 @@
-"""One stream of checkpoints: its folders, and reading what they hold with every hash checked."""
+"""One stream of checkpoints: its folders, its metric rows, and reading them with every hash checked."""
 
 from __future__ import annotations
 
+import itertools
 import logging
 import re
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from stepsafe.storage.backends.files import Bytes
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
-from stepsafe.storage.format.history import START, Entry, Listing
+from stepsafe.storage.format.history import START, Entry, Listing, Position, position_of
 from stepsafe.storage.format.manifest import Contents, DataFile, Manifest
-from stepsafe.storage.format.sealed import digest, read_sealed
+from stepsafe.storage.format.sealed import digest, read_sealed, seal
 from stepsafe.storage.job import Identity, Job
 
 logger = logging.getLogger(__name__)
@@ -21,6 +23,8 @@ MAIN = "main"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 _MOST_RESTARTS = 100
 _MOST_LISTED = 10
+Row = dict[str, Any]
+_READERS = 8
 
 
 class Stream:
@@ -131,3 +135,51 @@ class Stream:
             f"No checkpoint of {self.label} verifies; of the newest, {newest}. Restore the files from a copy, "
             "or remove the job with `stepsafe rm` to start again."
         )
+
+
+def write_segment(stream: Stream, position: Position, previous: str | None, rows: list[Row]) -> str:
+    name = f"{position.name}.json"
+    stream.files.publish(f"{stream.metrics}/{name}", seal({"previous": previous, "rows": rows}))
+    return name
+
+
+def segment_names(stream: Stream, head: Entry) -> list[str]:
+    """The segments committed on the way to a checkpoint. One listing finds them, so they can be read side by side."""
+    line = stream.listing().line(head.position)
+    found = {position: name for name in stream.files.list(stream.metrics) if (position := position_of(name))}
+    return [found[each] for each in sorted(found) if each.sequence <= line.get(each.attempt, -1)]
+
+
+def read_log(stream: Stream, head: Entry) -> list[Row]:
+    """Lost rows get a warning and no more: weights are worth more than the curve that led to them."""
+    rows, problems = check_log(stream, head)
+    for problem in problems:
+        logger.warning(f"The metrics of {stream.label} have a gap: {problem}.")
+    return rows
+
+
+def check_log(stream: Stream, head: Entry) -> tuple[list[Row], list[str]]:
+    problems: list[str] = []
+
+    def read(name: str) -> dict[str, Any]:
+        path = f"{stream.metrics}/{name}"
+        try:
+            segment = read_sealed(stream.files, path)
+            if isinstance(segment.get("rows"), list) and isinstance(segment.get("previous"), str | None):
+                return segment
+            problems.append(f"{stream.files.locate(path)} is malformed")
+        except (CorruptCheckpoint, FileNotFoundError) as error:
+            problems.append(str(error))
+        return {"rows": []}
+
+    names = segment_names(stream, head)
+    with ThreadPoolExecutor(_READERS) as readers:
+        segments = list(readers.map(read, names))
+    linked = {segment.get("previous") for segment in segments}
+    try:
+        linked.add(stream.manifest(head).log)
+    except CorruptCheckpoint:
+        logger.debug("The head's manifest is gone or damaged; that is reported where it is loaded.")
+    missing = sorted(name for name in linked - set(names) if name is not None)
+    problems.extend(f"{stream.files.locate(stream.metrics)}/{name} is missing" for name in missing)
+    return list(itertools.chain.from_iterable(segment["rows"] for segment in segments)), problems

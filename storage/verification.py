@@ -9,8 +9,7 @@ from stepsafe.storage.format.history import Entry
 from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.metrics_log import check_log
-from stepsafe.storage.stream import Stream
+from stepsafe.storage.stream import Stream, check_log
 
 
 @dataclass

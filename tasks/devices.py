@@ -1,6 +1,10 @@
-"""Which device a child computes on."""
+"""Which device a process computes on, and with which kernels."""
 
 from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -20,3 +24,19 @@ def resolve_device(requested: str) -> str:
             "Name one of those, or auto."
         )
     return requested
+
+
+@contextmanager
+def deterministic_kernels() -> Iterator[None]:
+    """An operation that has no deterministic kernel then raises, and names itself."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS is first used
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    benchmark = torch.backends.cudnn.benchmark
+    torch.use_deterministic_algorithms(True)
+    torch.backends.cudnn.benchmark = False  # it picks kernels by timing them, so each attempt may pick others
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+        torch.backends.cudnn.benchmark = benchmark

@@ -1,8 +1,9 @@
-"""Encode a pipeline's output as PNG, mp4 or wav. The same output always gives the same bytes."""
+"""PNG, mp4 and wav files, and grids of pictures. The same input always gives the same bytes."""
 
 from __future__ import annotations
 
 import io
+import math
 import wave
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,9 @@ from PIL import Image, PngImagePlugin
 from stepsafe.storage.errors import BadInput
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
+
+_SMALLEST_TILE = 64
+_GAP = 4
 
 
 @dataclass(frozen=True)
@@ -98,3 +102,19 @@ def _image(picture: Any) -> Image.Image:
     if pixels.dtype != np.uint8:
         pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
+
+
+def grid_png(tiles: Sequence[Image.Image], columns: int | None = None) -> bytes:
+    """Tiny images are enlarged by a whole factor, which keeps their pixels sharp."""
+    columns = min(len(tiles), columns or math.ceil(math.sqrt(len(tiles))))
+    zoom = max(1, _SMALLEST_TILE // max(tiles[0].size))
+    width, height = (side * zoom for side in tiles[0].size)
+    rows = math.ceil(len(tiles) / columns)
+    sheet = Image.new("RGB", (columns * (width + _GAP) + _GAP, rows * (height + _GAP) + _GAP), "white")
+    for index, tile in enumerate(tiles):
+        row, column = divmod(index, columns)
+        corner = (_GAP + column * (width + _GAP), _GAP + row * (height + _GAP))
+        sheet.paste(tile.resize((width, height), Image.Resampling.NEAREST), corner)
+    png = io.BytesIO()
+    sheet.save(png, "PNG")
+    return png.getvalue()

@@ -1,7 +1,8 @@
-"""The one channel on which a step loop tells the outside how far it is."""
+"""What a step loop tells the outside: how far it is, and its log."""
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -32,3 +33,18 @@ def listening(listener: Listener) -> Iterator[None]:
         yield
     finally:
         _listeners.remove(listener)
+
+
+@contextmanager
+def logging_to(handler: logging.Handler) -> Iterator[None]:
+    ours = logging.getLogger("stepsafe")
+    level, propagate = ours.level, ours.propagate
+    ours.addHandler(handler)
+    ours.setLevel(level or logging.INFO)
+    ours.propagate = False  # Prefect puts a handler on the root logger, which would print each line again
+    try:
+        yield
+    finally:
+        ours.removeHandler(handler)
+        ours.setLevel(level)
+        ours.propagate = propagate

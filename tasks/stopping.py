@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import signal
 import threading
 import time
@@ -11,9 +12,13 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from stepsafe.storage.errors import Paused, PauseReason
+from stepsafe.storage.job import Job
+from stepsafe.storage.status import committed_steps
+from stepsafe.tasks.specs.base import BudgetSpec, time_zone
 
 if TYPE_CHECKING:
     from stepsafe.storage.attempts import Attempt
+
 
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
 _WHY = {"budget": "its budget is spent", "stop": "it was asked to stop", "signal": "it got a signal"}
@@ -86,3 +91,29 @@ class Limits:
         out_of_steps = self.max_steps is not None and new_steps >= self.max_steps
         out_of_time = self.deadline is not None and time.time() >= self.deadline
         return "budget" if out_of_steps or out_of_time else None
+
+
+def limits_for(job: Job, budget: BudgetSpec, run_id: str) -> Limits:
+    """What is left of the budget now. The job must exist; call this again for each try."""
+    if budget == BudgetSpec():
+        return Limits()
+    name = f"budgets/{run_id}"
+    steps = committed_steps(job)
+    if (start := job.records.get(name)) is None:
+        job.records.create(name, {"time": time.time(), "step": steps})
+        start = job.records.get(name)
+    deadlines = []
+    if budget.max_time is not None:
+        deadlines.append(start["time"] + budget.max_time)
+    if budget.stop_at is not None:
+        deadlines.append(next_time_of_day(budget.stop_at, after=start["time"]))
+    steps_left = None if budget.max_steps is None else max(0, start["step"] + budget.max_steps - steps)
+    return Limits(steps_left, min(deadlines, default=None))
+
+
+def next_time_of_day(stop_at: str, after: float) -> float:
+    """The first moment later than `after` at which the clock shows this time: in its zone, else in this machine's."""
+    clock, _, zone = stop_at.partition(" ")
+    start = datetime.datetime.fromtimestamp(after, time_zone(zone) if zone else None)
+    today = datetime.datetime.combine(start.date(), datetime.time.fromisoformat(clock), start.tzinfo)
+    return (today if today.timestamp() > after else today + datetime.timedelta(days=1)).timestamp()

@@ -12,7 +12,7 @@ from cyclopts import App, CycloptsError, Group, Parameter
 
 from stepsafe.cli.output import Remarks, tell
 from stepsafe.storage.errors import BadInput, Paused, StepsafeError
-from stepsafe.tasks.logs import logging_to
+from stepsafe.tasks.progress import logging_to
 
 _COMMANDS = {
     "Run": ["init:init", "run:plan", "run:run", "branch:stop", "drill:drill"],

@@ -10,18 +10,17 @@ from rich.filesize import decimal
 
 from stepsafe.cli import output
 from stepsafe.cli.options import JsonFlag
-from stepsafe.storage.address import parse_address
+from stepsafe.storage.address import parse_address, select_checkpoint
 from stepsafe.storage.backends import default_store, open_files
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, suggestion
 from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
-from stepsafe.storage.selection import select_checkpoint
 from stepsafe.storage.status import job_status, step_streams
 from stepsafe.storage.store import CheckpointStore
-from stepsafe.storage.wording import suggestion
 
 if TYPE_CHECKING:
     from stepsafe.storage.tensors.difference import Difference
+
 
 _READERS = 8
 _MOST_ROWS = 40
@@ -137,12 +136,12 @@ def diff(first: str, second: str, /, *, as_json: JsonFlag = False) -> int:
 
 
 def _differences(first: str, second: str) -> list[Difference]:
-    from stepsafe.storage.tensors.difference import differences, newest_states
+    from stepsafe.storage.tensors.difference import differences
 
     def states(address: str) -> Any:
         url, step = parse_address(address)
         if step is None and len(step_streams(Job(url))) > 1:
-            return newest_states(Job(url))
+            return _newest_states(Job(url))
         store, _ = select_checkpoint(address)
         checkpoint = store.load(step)
         return checkpoint and checkpoint.state
@@ -179,3 +178,14 @@ def _progress(status: dict[str, Any]) -> str:
 def _show_metrics(metrics: dict[str, float]) -> None:
     if metrics:
         output.show("metrics: " + ", ".join(f"{name} {value:.5g}" for name, value in metrics.items()))
+
+
+def _newest_states(job: Job) -> dict[str, Any]:
+    """Each stream's newest state, and the hashes of the files that it published."""
+    states = {}
+    for name in step_streams(job):
+        store = CheckpointStore(job, stream=name)
+        if (checkpoint := store.load()) is not None:
+            states[name] = checkpoint.state
+            states.update(store.manifest(checkpoint.entry).views)
+    return states

@@ -11,15 +11,15 @@ from rich.filesize import decimal
 
 from stepsafe.cli import output
 from stepsafe.cli.options import JsonFlag
-from stepsafe.storage import pins
+from stepsafe.storage import collector
+from stepsafe.storage.address import select_checkpoint
+from stepsafe.storage.collector import collect_garbage
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.garbage import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.removal import ensure_removable, remove_job
-from stepsafe.storage.selection import select_checkpoint
 from stepsafe.storage.stream import MAIN
 from stepsafe.storage.verification import verify_job
-from stepsafe.tasks.summaries import verify_summaries
+from stepsafe.tasks.kinds import verify_summaries
 
 
 def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> int:
@@ -84,9 +84,9 @@ def pin(checkpoint: str, /, *, remove: bool = False, batch: int | None = None, a
     """
     store, entry = select_checkpoint(checkpoint, batch)
     if remove:
-        pins.unpin(store.stream(), entry)
+        collector.unpin(store.stream(), entry)
     else:
-        pins.pin(store.stream(), entry)
+        collector.pin(store.stream(), entry)
     if as_json:
         output.show_json({"url": store.url, "step": entry.step, "pinned": not remove})
     else:

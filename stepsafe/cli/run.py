@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from stepsafe.cli.options import JsonFlag, Overrides, Store
 from stepsafe.cli.output import show, show_json, show_table, tell
 from stepsafe.storage.errors import Paused
-from stepsafe.tasks.startup import starting_up
+from stepsafe.tasks.process.child import starting_up
 from stepsafe.tasks.stopping import stopping_on_sigterm
 
 if TYPE_CHECKING:
@@ -86,6 +86,7 @@ def _run_on_prefect(spec: JobSpec) -> Outcome:
             stack.enter_context(early_child(kind.preload))
         with starting_up():
             from stepsafe.deployments.api import configured_api, connected
+            from stepsafe.flows import flow_of
             from stepsafe.flows.flow_run import outcome_of
 
             if not configured_api():
@@ -93,7 +94,7 @@ def _run_on_prefect(spec: JobSpec) -> Outcome:
 
                 stack.enter_context(local_server(embedded=True))
         stack.enter_context(connected())
-        return outcome_of(kind.flow()(spec, return_state=True))
+        return outcome_of(flow_of(spec.kind_name)(spec, return_state=True))
 
 
 def plan(file: Path, /, *, store: Store = None, overrides: Overrides = (), as_json: JsonFlag = False) -> None:

@@ -46,7 +46,7 @@ def export(
     source = Job(url)
     source.require()
     from stepsafe.tasks.transfer import export as exporting
-    from stepsafe.tasks.transfer.selection import Choice
+    from stepsafe.tasks.transfer.export import Choice
 
     done = exporting.export(source, destination, step, Choice(key, weights, trainable_only, batch), dtype, header)
     if as_json:
@@ -83,7 +83,7 @@ def import_(path: str, job: str, /, *, step: int | None = None, as_json: JsonFla
     if as_json:
         show_json({"job": Job(job).url, **summary})
         return
-    from stepsafe.storage.wording import some
+    from stepsafe.storage.errors import some
 
     show(f"Imported step {summary['step']} of {summary['source']} ({summary['layout']}) as {Job(job).url}.")
     show(

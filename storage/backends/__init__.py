@@ -53,3 +53,7 @@ def _open_with_fsspec(url: str, scheme: str, storage_options: Mapping[str, Any])
 
 def default_store() -> str:
     return os.environ.get("STEPSAFE_STORE") or "runs"
+
+
+def on_hub(url: str) -> bool:
+    return url.startswith("hf://")

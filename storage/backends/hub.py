@@ -4,27 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
-from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends.files import Bytes, join
 from stepsafe.storage.errors import BadInput, StoreError, StoreUnavailable
-from stepsafe.storage.format.history import Entry
-from stepsafe.storage.pins import pinned
 
 _URL = re.compile(r"hf://(?!datasets/|spaces/|buckets/)([\w.-]+/[\w.-]+)(?:/([^@]*))?")
 _REFUSALS = (400, 401, 402, 403, 404)
-
-
-def on_hub(url: str) -> bool:
-    return url.startswith("hf://")
-
-
-def holding(store: CheckpointStore, entry: Entry, holder: str) -> AbstractContextManager[None]:
-    """Pin a checkpoint while it is read, except on the Hub, where each pin would be a commit."""
-    return nullcontext() if on_hub(store.url) else pinned(store, entry, holder=holder)
 
 
 class HubUpload:

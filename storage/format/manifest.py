@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import functools
+import importlib.metadata
 import itertools
 import math
+import platform
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, NamedTuple
@@ -12,7 +15,6 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import Field, TypeAdapter, ValidationError
 
 from stepsafe.storage.backends.files import is_inside
-from stepsafe.storage.dtypes import DTYPES
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import seal
@@ -25,6 +27,32 @@ SPARSEST_LAYOUT = 16
 Count = Annotated[int, Field(ge=0, lt=1 << 62, strict=True)]
 Dimensions = Annotated[tuple[Count, ...], Field(max_length=MOST_DIMENSIONS)]
 FileName = Annotated[str, Field(pattern=r"^[0-9]+-[0-9]+[0-9a-z-]*\.[a-z]+$", max_length=100)]
+
+_LIBRARIES = ("torch", "numpy", "diffusers", "transformers", "jax")
+
+
+class Dtype(NamedTuple):
+    itemsize: int
+    # None where safetensors has no such type. The file then holds the tensor's bytes, as U8.
+    in_safetensors: str | None
+
+
+DTYPES = {
+    "bool": Dtype(1, "BOOL"),
+    **{f"int{bits}": Dtype(bits // 8, f"I{bits}") for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": Dtype(bits // 8, f"U{bits}") for bits in (8, 16, 32, 64)},
+    **{f"float{bits}": Dtype(bits // 8, f"F{bits}") for bits in (16, 32, 64)},
+    "bfloat16": Dtype(2, "BF16"),
+    "complex32": Dtype(4, None),
+    "complex64": Dtype(8, "C64"),
+    "complex128": Dtype(16, None),
+    "float8_e4m3fn": Dtype(1, "F8_E4M3"),
+    "float8_e4m3fnuz": Dtype(1, "F8_E4M3FNUZ"),
+    "float8_e5m2": Dtype(1, "F8_E5M2"),
+    "float8_e5m2fnuz": Dtype(1, "F8_E5M2FNUZ"),
+    "float8_e8m0fnu": Dtype(1, None),
+    "float4_e2m1fn_x2": Dtype(1, None),
+}
 
 
 class DataFile(NamedTuple):
@@ -181,3 +209,26 @@ def _check_window(tensor: StoredTensor, base: int, tensors: list[StoredTensor]) 
         raise ValueError(f"{tensor.name} shares memory with nothing")
     if tensor.offset % DTYPES[tensor.dtype].itemsize or tensor.offset + tensor.extent > tensors[base].extent:
         raise ValueError(f"{tensor.name} reaches outside the memory that it shares")
+
+
+def describe_environment() -> dict[str, Any]:
+    """It imports nothing and starts no device: only what the process already uses is described."""
+    found: dict[str, Any] = {"stepsafe": _own_version(), "python": platform.python_version()}
+    found["machine"] = platform.machine()
+    found.update(
+        {name: str(getattr(sys.modules[name], "__version__", "")) for name in _LIBRARIES if name in sys.modules}
+    )
+    if torch := sys.modules.get("torch"):
+        found["cpu"] = torch.backends.cpu.get_cpu_capability()
+        found["threads"] = torch.get_num_threads()
+        if torch.cuda.is_initialized():
+            found["gpu"] = torch.cuda.get_device_name()
+    return found
+
+
+@functools.cache
+def _own_version() -> str:
+    try:
+        return importlib.metadata.version("stepsafe")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"

@@ -9,9 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepsafe.storage.job import Job
-from stepsafe.storage.status import step_streams
-from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.tensors.tree import child_path
 
 _LONGEST_VALUE = 60
@@ -65,14 +62,3 @@ def _largest_gap(first: Any, second: Any) -> float | None:
         return float(gaps[(a != b) & ((a == a) | (b == b))].max()) if bool((gaps != 0).any()) else 0.0
     except (TypeError, RuntimeError):
         return None  # text, dates and packed types have no distance
-
-
-def newest_states(job: Job) -> dict[str, Any]:
-    """Each stream's newest state, and the hashes of the files that it published."""
-    states = {}
-    for name in step_streams(job):
-        store = CheckpointStore(job, stream=name)
-        if (checkpoint := store.load()) is not None:
-            states[name] = checkpoint.state
-            states.update(store.manifest(checkpoint.entry).views)
-    return states

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.wording import titled_lines
+from stepsafe.storage.errors import BadInput, titled_lines
 
 _KEY_FIELDS = {"key_data", "key_impl"}
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import sys
 from typing import Any, NamedTuple
 
 import torch
 
+from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.manifest import Contents
-from stepsafe.storage.tensors.tree import TORCH_DTYPES
-from stepsafe.storage.tree_decoding import Decoder
+from stepsafe.storage.tensors.tree import DEEPEST, TORCH_DTYPES, Decoder, Shards, child_path
 
 
 class Chunked(NamedTuple):
@@ -42,3 +45,41 @@ class _Finder:
 
     def blob(self, index: int) -> None:
         return None
+
+
+def _with_shards(value: Any, path: str, found: dict[str, Shards], depth: int) -> Any:
+    if isinstance(value, torch.Tensor):
+        module = sys.modules.get("torch.distributed.tensor")
+        if module is not None and isinstance(value, module.DTensor):
+            value = found[path] = _own_shard(value, path)
+    elif isinstance(value, dict | list | tuple) and depth < DEEPEST:
+        before = len(found)
+        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        items = {key: _with_shards(item, child_path(path, key), found, depth + 1) for key, item in pairs}
+        if len(found) > before and isinstance(value, dict):
+            value = copy.copy(value)
+            value.update(items)
+        elif len(found) > before:
+            value = getattr(value, "_make", type(value))(items.values())
+    return value
+
+
+def _own_shard(tensor: Any, path: str) -> Shards:
+    if any(placement.is_partial() for placement in tensor.placements):
+        raise BadInput(f"Cannot save the state: {path} is a partial sum over ranks. Redistribute it first.")
+    offsets = _offsets(tensor.shape, tensor.device_mesh, tensor.placements)
+    local = tensor.to_local()
+    return Shards(
+        tuple(tensor.shape), tensor.dtype, [(offsets, local)] if offsets is not None and local.numel() else []
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def _offsets(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """Where this rank's shard begins. None if another rank holds the same one and writes it."""
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    place = mesh.get_coordinate()
+    if place is None or any(index and each.is_replicate() for index, each in zip(place, placements, strict=True)):
+        return None
+    return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
 
 from stepsafe.storage.backends.files import Files
-from stepsafe.storage.device_copies import DeviceCopies
 from stepsafe.storage.errors import BadInput, JobFailed
 from stepsafe.storage.format.manifest import (
     LARGEST_FILE,
@@ -24,9 +23,9 @@ from stepsafe.storage.format.manifest import (
     is_view_path,
 )
 from stepsafe.storage.format.sealed import digest
-from stepsafe.storage.packing import Part, Shard, pack
-from stepsafe.storage.tensors.buffers import Buffer, tensor_in
-from stepsafe.storage.tensors.snapshot import Memory, geometry
+from stepsafe.storage.tensors.buffers import Buffer, DeviceCopies, tensor_in
+from stepsafe.storage.tensors.shards import chunks_by_path
+from stepsafe.storage.tensors.snapshot import Memory, Part, Shard, geometry, pack
 from stepsafe.storage.tensors.tree import Flattened
 
 WRITERS = 4
@@ -254,3 +253,24 @@ def _contents(
     ]
     files = dict(sorted({each.piece.file: each.file for each in placed.values()}.items()))
     return Contents(tree, tensors, files, attachments)
+
+
+def merge(whole: Snapshot, others: Sequence[Snapshot]) -> Snapshot:
+    """Enter the other ranks' shards in rank 0's tree."""
+    tensors, files = list(whole.contents.tensors), dict(whole.contents.files)
+    stored = chunks_by_path(whole.contents)
+    for other in others:
+        first = len(tensors)
+        tensors += [
+            each if each.base is None else replace(each, base=first + each.base) for each in other.contents.tensors
+        ]
+        files |= other.contents.files
+        for path, theirs in chunks_by_path(other.contents).items():
+            if path not in stored or stored[path].shape != theirs.shape:
+                raise BadInput(f"Cannot save the state: the ranks do not all have the same {path}.")
+            stored[path].chunks.extend([offsets, first + number] for offsets, number in theirs.chunks)
+    for path, each in stored.items():
+        if sum(torch.Size(tensors[number].shape).numel() for _, number in each.chunks) != each.shape.numel():
+            raise BadInput(f"Cannot save the state: the ranks' shards of {path} do not add up to one tensor.")
+    written = whole.bytes_written + sum(other.bytes_written for other in others)
+    return Snapshot(replace(whole.contents, tensors=tensors, files=files), written, whole.cpu_seconds)

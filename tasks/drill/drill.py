@@ -4,24 +4,37 @@ from __future__ import annotations
 
 import logging
 import os
+import signal
 import statistics
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from stepsafe.flows.drill_legs import Leg
 from stepsafe.storage.backends import open_files
-from stepsafe.storage.errors import BadInput, JobFailed, StepsafeError
+from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded, some_lines
 from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status, standing
-from stepsafe.tasks.drill.faults import DAMAGE, SIGTERM, Fault, damage_newest, plan_faults
-from stepsafe.tasks.drill.report import DrillReport, Struck
-from stepsafe.tasks.drill.trace import Trace
+from stepsafe.tasks.drill.faults import DAMAGE, FREEZE, SIGTERM, Fault, Trace, damage_newest, plan_faults
+from stepsafe.tasks.kinds import kind_of
+from stepsafe.tasks.process.runner import DirectRunner
+from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.specs.base import BudgetSpec, JobSpec
 from stepsafe.tasks.specs.job_file import load_job
+from stepsafe.tasks.stopping import stopped_by_signal
+
+_HEADLINES = {
+    "identical": "identical: after {faults} faults in {steps} steps, {name} has the same bytes as an undisturbed run.",
+    "nondeterministic": "nondeterministic: two undisturbed runs of {name} differ, so no resume could match them.",
+    "different": "different: undisturbed runs of {name} agree, but the one that met {faults} faults ended otherwise.",
+}
+
+_POLL_SECONDS = 0.05
 
 logger = logging.getLogger(__name__)
 
@@ -32,6 +45,145 @@ _NONDETERMINISTIC = (
     "or of a folder listing, or GPU kernels (try resources.deterministic)"
 )
 _UNTRACKED = "some state that lasts from step to step is not tracked: a counter, a moving average, or a data iterator"
+
+
+@dataclass
+class Struck:
+    """`seconds_to_resume` runs from the next process's start to the end of its first new step."""
+
+    kind: str
+    step: int
+    steps_lost: int
+    seconds_to_resume: float | None = None
+
+
+@dataclass
+class DrillReport:
+    """`first_step` and `first_names` say where the runs part ways, and `differences` how they ended."""
+
+    name: str
+    steps: int
+    step_seconds: float
+    save_seconds: float
+    saving_share: float
+    verdict: Literal["identical", "nondeterministic", "different"] = "identical"
+    interval: int | None = None
+    faults: list[Struck] = field(default_factory=list)
+    first_step: int | None = None
+    first_names: list[str] = field(default_factory=list)
+    differences: list[str] = field(default_factory=list)
+    causes: list[str] = field(default_factory=list)
+
+    @property
+    def identical(self) -> bool:
+        return self.verdict == "identical"
+
+    def __bool__(self) -> bool:
+        return self.identical
+
+    def to_json(self) -> dict[str, Any]:
+        return {"identical": self.identical, **asdict(self)}
+
+    def __str__(self) -> str:
+        lines = [_HEADLINES[self.verdict].format(name=self.name, faults=len(self.faults), steps=self.steps)]
+        if self.first_step is not None:
+            lines += _section(f"They first differ after step {self.first_step}, in:", self.first_names)
+        lines += _section("At the end:", self.differences) + _section("Likely cause:", self.causes)
+        if self.faults:
+            lines += ["", f"Faults, with a checkpoint every {self.interval} steps:", *map(_row, self.faults)]
+        cost = f"{1000 * self.save_seconds:.1f} ms, {self.saving_share:.1%} of its time at the job's own interval"
+        return "\n".join(
+            [*lines, "", f"A step takes {1000 * self.step_seconds:.1f} ms. A save blocks the loop for {cost}."]
+        )
+
+
+def _section(title: str, entries: list[str]) -> list[str]:
+    return ["", title + some_lines(entries)] if entries else []
+
+
+def _row(fault: Struck) -> str:
+    back = "" if fault.seconds_to_resume is None else f", stepping again after {fault.seconds_to_resume:.1f} s"
+    return f"  {fault.kind:20} at step {fault.step}: {fault.steps_lost} steps lost{back}"
+
+
+class Leg:
+    """Runs on a thread, so that the drill can go on while this leg's child is frozen."""
+
+    def __init__(
+        self, spec: JobSpec, trace: Trace, start: int, end: int | None, fault: Fault | None, frozen: Leg | None
+    ) -> None:
+        self.trace = trace
+        self.began = time.time()
+        self._fault = fault
+        wake = frozen.struck() if frozen else None
+        orders = {"start": start, "end": end, "fault": fault and asdict(fault), "wake": wake and wake["pid"]}
+        self._runner = _Runner(trace, orders)
+        self._thread = ThreadPoolExecutor(1)
+        self._outcome = self._thread.submit(self._run, spec)
+
+    def struck(self) -> dict[str, Any] | None:
+        return self.trace.first("fault")
+
+    @property
+    def is_frozen(self) -> bool:
+        return self._fault is not None and self._fault.kind == FREEZE and self.struck() is not None
+
+    def wait(self) -> None:
+        """Until it has ended, or its child has frozen."""
+        while wait([self._outcome], _POLL_SECONDS).not_done:
+            if self.is_frozen:
+                return
+        self._outcome.result()
+
+    def finish(self) -> None:
+        """Wake its child if need be, which must then stop by itself."""
+        while wait([self._outcome], _POLL_SECONDS).not_done:
+            if self.is_frozen and (fault := self.struck()):
+                with suppress(ProcessLookupError):
+                    os.kill(fault["pid"], signal.SIGCONT)
+        self._thread.shutdown()
+        self._outcome.result()
+
+    def abandon(self) -> None:
+        self._runner.stop()
+        with suppress(Exception):
+            self.finish()
+
+    def _run(self, spec: JobSpec) -> None:
+        try:
+            with self._runner:
+                kind_of(spec).run(spec, self._runner)
+        except Paused as pause:
+            if pause.reason != "budget" and not self.struck():
+                raise
+        except Superseded:
+            if not self.is_frozen:
+                raise
+
+
+class _Runner(DirectRunner):
+    def __init__(self, trace: Trace, orders: dict[str, Any]) -> None:
+        super().__init__()
+        self.run_id = "drill"  # the legs are restarts of one run, and share its budget
+        self._trace, self._orders = trace, orders
+
+    def _new_supervisor(self, environment: Mapping[str, str], processes: int, launcher: Sequence[str]) -> Supervisor:
+        return _Supervisor(self._trace, self._orders, environment, processes, launcher)
+
+
+class _Supervisor(Supervisor):
+    def __init__(self, trace: Trace, orders: dict[str, Any], *options: Any) -> None:
+        super().__init__(*options)
+        self._trace, self._orders = trace, orders
+
+    def call(self, function: str, /, **arguments: Any) -> Any:
+        try:
+            super().call("stepsafe.tasks.drill.saboteur:arm", trace=str(self._trace.path), **self._orders)
+            return super().call(function, **arguments)
+        except AttemptFailed:
+            if self._trace.first("fault"):
+                raise stopped_by_signal() from None  # the drill starts the next leg itself, to measure it
+            raise
 
 
 def drill(

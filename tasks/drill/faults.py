@@ -1,12 +1,18 @@
-"""The faults of a drill, and when each strikes."""
+"""The faults of a drill, when each strikes, and the trace of what a child did meanwhile."""
 
 from __future__ import annotations
 
+import json
 import random
+import sys
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
+from stepsafe.storage.address import select_store
+from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
-from stepsafe.storage.selection import select_store
 
 MID_STEP, MID_SAVE = "SIGKILL in mid-step", "SIGKILL in mid-save"
 SIGTERM, DAMAGE, FREEZE = "SIGTERM", "damaged checkpoint", "frozen writer"
@@ -45,3 +51,53 @@ def damage_newest(job: Job, instant: float) -> int:
     data[int(instant * len(data))] ^= 1
     job.files.publish(path, data)
     return newest.step - (history[-2].step if len(history) > 1 else 0)
+
+
+def fingerprints(state: Any, path: str = "") -> dict[str, str]:
+    if isinstance(state, Mapping | list | tuple):
+        parts = state.items() if isinstance(state, Mapping) else enumerate(state)
+        found = (fingerprints(part, f"{path}.{key}" if path else str(key)) for key, part in parts)
+        return {name: value for each in found for name, value in each.items()}
+    return {path: digest(_bytes_of(state))[:8]}
+
+
+def _bytes_of(value: Any) -> Any:
+    torch = sys.modules["torch"]
+    if isinstance(value, torch.Tensor):
+        local = value.to_local() if hasattr(value, "to_local") else value
+        return local.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data if local.numel() else b""
+    if hasattr(value, "tobytes"):
+        return value.tobytes()
+    return repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value).encode()
+
+
+class Trace:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def events(self, kind: str) -> Iterator[dict[str, Any]]:
+        if not self.path.exists():
+            return
+        with self.path.open() as lines:
+            # A kill may have cut the last line short.
+            yield from (
+                json.loads(line) for line in lines if line.startswith(f'{{"event": "{kind}"') and line[-1] == "\n"
+            )
+
+    def first(self, kind: str) -> dict[str, Any] | None:
+        return next(self.events(kind), None)
+
+    def states(self) -> Iterator[tuple[int, dict[str, str]]]:
+        names: list[str] = []
+        for event in self.events("step"):
+            names = event.get("names", names)
+            yield event["step"], dict(zip(names, event.get("hashes", "").split(), strict=True))
+
+    def first_difference(self, reference: Trace) -> tuple[int, list[str]] | None:
+        """The first step whose state differs from the reference's, and the names that do."""
+        expected = reference.states()
+        for step, state in self.states():
+            wanted = next((each for at, each in expected if at == step), None)
+            if wanted is not None and wanted != state:
+                return step, [name for name in {**wanted, **state} if wanted.get(name) != state.get(name)]
+        return None

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 from PIL import Image, ImageOps
 
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.wording import suggestion
+from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.tasks import media
 from stepsafe.tasks.generation.plan import Batch
-from stepsafe.tasks.generation.reading import read_file
-from stepsafe.tasks.specs.arguments import is_input_file, is_text
+from stepsafe.tasks.inputs.fetch import read_file
 from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.specs.rows import is_input_file, is_text
 
 LARGEST_INPUT = 1 << 30
 

@@ -1,8 +1,12 @@
-"""The child's side of a generation job: one loaded model and one attempt, serving batch after batch."""
+"""What a generation job runs in its child process: the checks, then one loaded model serving batch after batch."""
 
 from __future__ import annotations
 
 import logging
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,32 +14,118 @@ import diffusers
 import torch
 
 from stepsafe.storage.attempts import Attempt, set_goal
-from stepsafe.storage.batches import mark_done
 from stepsafe.storage.cadence import Cadence
-from stepsafe.storage.errors import CorruptCheckpoint, Diverged, JobChanged
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Diverged, JobChanged, JobFailed
 from stepsafe.storage.job import Job
+from stepsafe.storage.status import mark_done
 from stepsafe.storage.store import CheckpointStore
+from stepsafe.tasks.devices import resolve_device
 from stepsafe.tasks.generation.arguments import Parameters, call_arguments, with_files_opened
-from stepsafe.tasks.generation.assignment import Assignment
-from stepsafe.tasks.generation.failures import explaining_bad_items, explaining_memory
-from stepsafe.tasks.generation.loading import automatic_dtype, is_modular, load_pipeline
-from stepsafe.tasks.generation.plan import Batch
-from stepsafe.tasks.generation.results import files_of, index_row
-from stepsafe.tasks.generation.sources import locate
+from stepsafe.tasks.generation.loading import (
+    automatic_dtype,
+    builder_arguments,
+    check_scheduler_arguments,
+    is_modular,
+    load_pipeline,
+    locate,
+    pipeline_class,
+    quantization_config,
+    unloaded,
+)
+from stepsafe.tasks.generation.outputs import files_of, index_row
+from stepsafe.tasks.generation.plan import Assignment, Batch
+from stepsafe.tasks.inputs.models import is_hub_id, local_copy
 from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, report
-from stepsafe.tasks.replay.components import Parts
-from stepsafe.tasks.replay.digests import describe
 from stepsafe.tasks.replay.journal import Journal
 from stepsafe.tasks.replay.loop import Controls, Loop
-from stepsafe.tasks.replay.pipeline import fingerprint
+from stepsafe.tasks.replay.pipeline import Parts, fingerprint
+from stepsafe.tasks.replay.values import describe
 from stepsafe.tasks.rng import derive_seed, seed_generators
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.stopping import Limits, graceful_stop
 
+_BAD_VALUES = (ValueError, TypeError, LookupError, AssertionError, ArithmeticError)
+_BAD_CODE = (AttributeError, NameError, ImportError, NotImplementedError)
+_LEANER_OFFLOAD = {None: "model", "model": "group", "group": "sequential"}
+
 logger = logging.getLogger(__name__)
 
 _DTYPE, _FINGERPRINT = "dtype", "fingerprint"
+
+
+def check_job(job: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
+    """Returns what job.json keeps as resolved. `arguments` names all that the job and its rows pass."""
+    spec = GenerateJob.model_validate(job)
+    with_files_opened(spec.arguments)
+    for lora in spec.lora:
+        if not is_hub_id(lora.source):
+            local_copy(lora.source)
+    if spec.builder:
+        builder_arguments(spec, "cpu", {})
+        return {}
+    source = locate(spec, pins)
+    pipeline = unloaded(pipeline_class(spec, source), source)
+    parameters = Parameters.of(pipeline)
+    parameters.check(arguments)
+    components = [name for name, value in source.index.items() if isinstance(value, list) and value[0]]
+    for name in spec.dtype if isinstance(spec.dtype, dict) else ():
+        if name not in ("default", *components):
+            raise BadInput(f'dtype names "{name}", but the model has only {", ".join(components)}.')
+    if spec.lora and not hasattr(pipeline, "load_lora_weights"):
+        raise BadInput(f"{parameters.owner} takes no LoRA weights. Remove lora.")
+    if scheduler := spec.scheduler or source.index.get("scheduler", [None, None])[1]:
+        check_scheduler_arguments(spec, getattr(diffusers, scheduler, None))
+    quantization_config(spec, source)
+    return {**source.pins, "steps": parameters.default_steps}
+
+
+def list_devices(job: dict[str, Any]) -> list[str]:
+    """One for each child to start on this machine."""
+    resources = GenerateJob.model_validate(job).resources
+    if resources.devices == "all":
+        return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or [resolve_device("auto")]
+    return [resolve_device(device) for device in resources.devices or [resources.device]]
+
+
+@contextmanager
+def explaining_bad_items() -> Iterator[None]:
+    try:
+        yield
+    except (*_BAD_VALUES, *_BAD_CODE) as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        where = f"{os.path.basename(place.filename)}:{place.lineno}"
+        raise JobFailed(f"{type(error).__name__}: {str(error)[:500]} (at {where})") from error
+
+
+@contextmanager
+def explaining_memory(spec: GenerateJob, loop: Loop | None = None) -> Iterator[None]:
+    """Around a batch's loop, or with none, around loading the model."""
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        says_so = any(sign in str(error) for sign in ("out of memory", "can't allocate memory"))
+        if not (says_so or isinstance(error, MemoryError | torch.OutOfMemoryError)):
+            raise
+        raise JobFailed(_memory_advice(spec, loop)) from None
+
+
+def _memory_advice(spec: GenerateJob, loop: Loop | None) -> str:
+    is_decoding = loop is not None and loop.step == loop.total
+    cures = ["set vae_tiling: true"] if is_decoding and not spec.vae_tiling else []
+    if leaner := _LEANER_OFFLOAD.get(spec.resources.offload):
+        cures.append(f"set resources.offload: {leaner}")
+    keeping_the_work = ", or ".join([*cures, "use a larger device"])
+    if loop is None:
+        return f"Out of memory while loading the model: {keeping_the_work}. A smaller dtype or quantization also helps."
+    smaller = f"a batch_size below {spec.batch_size}, " if spec.batch_size > 1 else ""
+    return (
+        f"Out of memory while {'decoding' if is_decoding else 'denoising'}. "
+        f"To go on from step {loop.step}, {keeping_the_work}. "
+        f"To start again, use {smaller}a smaller height and width, or quantization, under a new name."
+    )
+
+
 _workers: dict[str, Worker] = {}
 
 

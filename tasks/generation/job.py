@@ -8,9 +8,9 @@ from contextlib import suppress
 from typing import Any
 
 from stepsafe.storage.attempts import set_goal
-from stepsafe.storage.batches import done_batches
 from stepsafe.storage.errors import JobChanged, JobFailed, Paused, StoreError
 from stepsafe.storage.job import Job
+from stepsafe.storage.status import done_batches
 from stepsafe.tasks.generation.lanes import Lanes, Share, child_spec
 from stepsafe.tasks.generation.outputs import CONTACT_SHEET, Outputs
 from stepsafe.tasks.generation.plan import FAILURES, Batch, Item, Plan, into_batches, items_of
@@ -104,7 +104,7 @@ def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tu
             return list(plan.batches.values()), outputs, []
     job.probe()
     resolved = runner.supervisor().call(
-        "stepsafe.tasks.generation.checks:check_job",
+        "stepsafe.tasks.generation.child:check_job",
         job=child_spec(spec),
         pins=identity.resolved if identity else {},
         arguments=_argument_names(spec, items),
@@ -123,7 +123,7 @@ def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tu
 
 
 def _devices(spec: GenerateJob, runner: Runner) -> list[str]:
-    devices: list[str] = runner.supervisor().call("stepsafe.tasks.generation.checks:list_devices", job=child_spec(spec))
+    devices: list[str] = runner.supervisor().call("stepsafe.tasks.generation.child:list_devices", job=child_spec(spec))
     return devices
 
 

@@ -17,14 +17,12 @@ from pydantic import BaseModel, Field
 from stepsafe.storage.errors import BadInput, JobChanged, JobFailed, Paused
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.budget import limits_for
-from stepsafe.tasks.generation.assignment import Assignment
 from stepsafe.tasks.generation.outputs import Outputs
-from stepsafe.tasks.generation.plan import FAILURES, Batch
+from stepsafe.tasks.generation.plan import FAILURES, Assignment, Batch
 from stepsafe.tasks.process.runner import Runner
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.stopping import Limits, paused
+from stepsafe.tasks.stopping import Limits, limits_for, paused
 
 logger = logging.getLogger(__name__)
 

@@ -1,25 +1,114 @@
-"""Build the pipeline that a job describes."""
+"""Find the weights that a job names, be they a model's or a training job's, and build its pipeline."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import inspect
+import json
+import logging
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import accelerate
 import diffusers
 import safetensors
 import torch
+from huggingface_hub import cached_assets_path
 from huggingface_hub import errors as hub_errors
 
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.wording import suggestion
-from stepsafe.tasks.inputs.models import ModelSource, hub_refusal, is_hub_id, local_copy
+from stepsafe.storage import CheckpointStore, collector
+from stepsafe.storage.address import parse_address
+from stepsafe.storage.backends import on_hub
+from stepsafe.storage.errors import BadInput, StoreError, suggestion
+from stepsafe.storage.format.history import Entry, position_of
+from stepsafe.storage.job import JOB_FILE, Job
+from stepsafe.tasks.inputs.models import ModelSource, find_model, hub_refusal, is_hub_id, local_copy
 from stepsafe.tasks.inputs.user_code import load_function
-from stepsafe.tasks.replay.components import components_of
+from stepsafe.tasks.replay.pipeline import components_of
 from stepsafe.tasks.specs.generate import GenerateJob
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    model: str
+    """A local folder, or the base model of a LoRA."""
+    revision: str | None
+    lora: str | None
+    pin: str
+    """Names the checkpoint, which stays the same while training goes on."""
+
+
+def trained_model(text: str, pinned: str | None = None) -> TrainedModel | None:
+    """None unless the text is a job, or JOB@STEP."""
+    url, step = parse_address(text)
+    job = Job(url)
+    if JOB_FILE not in _names_in(job):
+        return None
+    store = CheckpointStore(job)
+    identity, entry = json.loads(pinned) if pinned else (job.require().id, _choose(store, step))
+    entry = Entry(*entry)
+    if identity != job.require().id or entry not in store.stream().listing().entries:
+        raise BadInput(f"Step {entry.step} of {job.url}, which this job started with, is gone. Start a new job.")
+    folder = cached_assets_path("stepsafe", "trained") / f"{identity}-{entry.position.name}"
+    lora = _exported(store, entry, folder).get("lora")
+    pin = json.dumps([identity, entry])
+    if lora is None:
+        return TrainedModel(str(folder), None, None, pin)
+    from stepsafe.tasks.recipes.base_model import BaseModel
+
+    return TrainedModel(BaseModel.at(lora["base"]).source, lora["base"]["commit"], str(folder), pin)
+
+
+def _names_in(job: Job) -> dict[str, int]:
+    return {} if "://" not in job.url and not Path(job.url).is_dir() else job.files.list()
+
+
+def _choose(store: CheckpointStore, step: int | None) -> Entry:
+    stream = store.stream()
+    found = stream.newest(lambda entry: (entry, stream.verify(entry)), step)
+    if found is None or not found[1].metadata.keys() & {"pipeline", "lora"}:
+        raise BadInput(
+            f"{store.url} has no checkpoint of the diffusion or lora recipe, so it cannot be a `model`. "
+            "Train it first, or load your own recipe's weights with pipeline: file.py:function."
+        )
+    entry = found[0]
+    with contextlib.suppress(StoreError):  # a store that may only be read
+        if not on_hub(store.url) and entry.position not in map(position_of, collector.lasting_pins(stream)):
+            collector.pin(stream, entry)
+            logger.info(
+                "Pinned %s, so that it is kept while training goes on.", shlex.quote(f"{store.url}@{entry.step}")
+            )
+    return entry
+
+
+def _exported(store: CheckpointStore, entry: Entry, folder: Path) -> dict[str, Any]:
+    """Returns the checkpoint's metadata. Files appear whole, and the last one says that the folder is."""
+    from stepsafe.tasks.transfer.export import LORA_FILE, Choice, weights_at, write_export
+
+    if not any((folder / name).exists() for name in ("model_index.json", LORA_FILE)):
+        write_export(weights_at(store, entry, Choice()), str(folder), {"format": "pt"})
+    return store.manifest(entry).metadata
+
+
+def locate(spec: GenerateJob, pins: Mapping[str, Any]) -> ModelSource:
+    """Reads no weights of a hub model."""
+    assert spec.model is not None
+    model, revision, lora, found = spec.model, spec.revision, None, {}
+    if not is_hub_id(model):
+        if revision is not None:
+            raise BadInput(f"revision is for models on the Hub, and {model} is not one. Remove it.")
+        if trained := trained_model(model, pinned=collector.get("checkpoint")):
+            model, revision, found = str(trained.model), trained.revision, {"checkpoint": trained.pin}
+            lora = trained.lora and str(trained.lora)
+    source = find_model(model, collector.get("revision") or revision, modular="Modular" in (spec.pipeline or ""))
+    return replace(source, pins={**source.pins, **found}, trained_lora=lora)
 
 
 def pipeline_class(spec: GenerateJob, source: ModelSource) -> Any:

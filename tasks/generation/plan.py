@@ -5,15 +5,14 @@ from __future__ import annotations
 import json
 import shlex
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from stepsafe.storage.batches import batch_stream, done_batches
-from stepsafe.storage.errors import JobChanged
+from stepsafe.storage.errors import JobChanged, some_lines
 from stepsafe.storage.job import Job
-from stepsafe.storage.wording import some_lines
-from stepsafe.tasks.generation.prompt_files import read_prompts
+from stepsafe.storage.status import batch_stream, done_batches
 from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.specs.rows import read_prompts
 
 Item = dict[str, Any]
 """index, prompt and seed; then negative_prompt, steps and arguments where its row gives them."""
@@ -173,3 +172,31 @@ def _refusal(url: str, planned: list[Item], items: Sequence[Item]) -> str:
         f"or remove the old one with `stepsafe rm {shlex.quote(url)}`."
     )
     return f"{url} was started with other items, and is untouched:{some_lines(lines)}\n{advice}"
+
+
+@dataclass(frozen=True)
+class Assignment:
+    batch: Batch
+    label: str
+    steps_asked: int
+    """By this batch."""
+    batches: int
+    steps_done: int
+    """In the job's finished batches."""
+    steps_before: int
+    """In those that had finished before this run began."""
+    steps_planned: int
+    """Asked for by all the others."""
+    max_steps: int | None
+    deadline: float | None
+
+    def goal_if(self, steps_taken: int | None) -> int:
+        """The job's total. A loop can take more or fewer steps than asked, and the other batches will do the same."""
+        return self.steps_before + round(self.steps_planned * (steps_taken or self.steps_asked) / self.steps_asked)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Assignment:
+        return cls(**{**fields, "batch": Batch(**fields["batch"])})

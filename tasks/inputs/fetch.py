@@ -1,10 +1,12 @@
-"""Where a foreign checkpoint lies: a path, any fsspec URL, or `org/repo/subpath` on the Hub."""
+"""Reading a user's file or folder: a path, any fsspec URL, or `org/repo/subpath` on the Hub."""
 
 from __future__ import annotations
 
 import os
 import posixpath
 import re
+import urllib.error
+import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,10 +17,43 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from stepsafe.storage.errors import BadInput, StoreUnavailable
-from stepsafe.tasks.specs.values import refuse_credentials
+from stepsafe.storage.backends import open_files
+from stepsafe.storage.backends.files import request_timeout
+from stepsafe.storage.errors import BadInput, StoreError, StoreUnavailable
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(@[^/]+)?(/.*)?")
+_PASSWORD = re.compile(r"://[^/\s@:]*:[^/\s@]*@|://[^/\s@:]+:(?!\d+(?:/|$))[^\s@]+@")
+_SIGNED = re.compile(r"://\S*[?&](sig|signature|x-amz-signature|x-goog-signature|token|password)=", re.IGNORECASE)
+
+
+def read_file(location: str, largest: int) -> bytes:
+    read = _download if location.startswith(("http://", "https://")) else _read_stored
+    data = read(location, largest + 1)
+    if len(data) > largest:
+        raise BadInput(f"{location} is larger than the {largest >> 20} MiB that such a file may be.")
+    return data
+
+
+def _read_stored(location: str, limit: int) -> bytes:
+    folder, _, name = location.rpartition("/")
+    try:
+        return open_files(folder or "/").read(name, limit)
+    except FileNotFoundError:
+        raise BadInput(f"{location} does not exist. A relative path starts from the file that names it.") from None
+    except StoreUnavailable:
+        raise
+    except StoreError as error:
+        raise BadInput(str(error)) from None
+
+
+def _download(url: str, limit: int) -> bytes:
+    try:
+        with urllib.request.urlopen(url, timeout=request_timeout()) as response:
+            data: bytes = response.read(limit)
+            return data
+    except OSError as error:
+        is_final = isinstance(error, urllib.error.HTTPError) and error.code < 500 and error.code not in (408, 429)
+        raise (BadInput if is_final else StoreUnavailable)(f"Cannot download {url}: {error}. Check the URL.") from None
 
 
 @dataclass
@@ -111,3 +146,13 @@ def _reason(error: Exception) -> str:
     if isinstance(error, FileNotFoundError):
         return "no such repository, or no access to it" if "repository not found" in str(error) else "nothing is there"
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+
+
+def refuse_credentials(text: str) -> str:
+    """Job specs are stored and shown in the UI, so a URL in one must hold no secret. The message does not repeat it."""
+    if "://" in text and (_PASSWORD.search(text[:4096]) or _SIGNED.search(text[:4096])):
+        raise ValueError(
+            "this URL holds a password or token, which would be stored with the job and shown in logs. "
+            "Take it out, and give credentials through the environment or a Prefect block"
+        )
+    return text

@@ -10,8 +10,7 @@ from typing import Any
 
 import xxhash
 
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.wording import suggestion
+from stepsafe.storage.errors import BadInput, suggestion
 
 
 def split_reference(reference: str) -> tuple[str, str]:

@@ -7,6 +7,7 @@ them over. Losing the supervisor counts as SIGTERM.
 from __future__ import annotations
 
 import faulthandler
+import gc
 import logging
 import os
 import pkgutil
@@ -16,14 +17,13 @@ import socket
 import sys
 import threading
 import traceback
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from stepsafe.storage.errors import AttemptFailed, Paused, StepsafeError, Superseded
-from stepsafe.tasks.logs import logging_to
 from stepsafe.tasks.process.channel import GRACE_SECONDS, Channel, Message
-from stepsafe.tasks.progress import Progress, listening
-from stepsafe.tasks.startup import starting_up
+from stepsafe.tasks.progress import Progress, listening, logging_to
 from stepsafe.tasks.stopping import stopped_by_signal
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,17 @@ lifetime = ExitStack()
 """For what lasts across calls, such as an open attempt. It is closed when the child ends, with the error if any."""
 
 _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+@contextmanager
+def starting_up() -> Iterator[None]:
+    """Spare the collector from walking them now, later and at exit, which is about a quarter of a short run's time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class _Forwarder(logging.Handler):

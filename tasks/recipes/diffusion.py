@@ -12,17 +12,15 @@ from diffusers import ConsistencyModelPipeline, DDIMScheduler, DDPMScheduler, UN
 from diffusers.utils.torch_utils import randn_tensor
 from torch.nn.functional import mse_loss
 
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.storage.job import Job
-from stepsafe.storage.wording import suggestion
-from stepsafe.tasks.grid import grid_png
+from stepsafe.tasks.media import grid_png
 from stepsafe.tasks.recipes import fit
 from stepsafe.tasks.recipes.base_model import BaseModel
 from stepsafe.tasks.recipes.images import MODES, ImageFiles, ImageFolder
-from stepsafe.tasks.specs.recipe_parameters import DiffusionParameters
+from stepsafe.tasks.specs.train import DiffusionParameters
 from stepsafe.tasks.training.run import Run
-from stepsafe.tasks.transfer.packaging import unet_from
-from stepsafe.tasks.transfer.selection import newest_weights
+from stepsafe.tasks.transfer.export import newest_weights, unet_from
 
 _NEW_UNET = {"sample_size": 64, "block_out_channels": [128, 256, 256, 256]}
 _SAMPLES_AT_ONCE = 32

@@ -1,8 +1,13 @@
-"""One denoiser call, as the journal holds it."""
+"""Denoiser calls: run for real and recorded, or answered from the journal and checked against it."""
 
 from __future__ import annotations
 
+import functools
+import logging
+import platform
 import re
+import sys
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +16,48 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepsafe.tasks.replay.digests import digest, find
-from stepsafe.tasks.replay.values import Unstorable, pack, unpack
+from stepsafe.storage.cadence import Cadence
+from stepsafe.storage.errors import Diverged
+from stepsafe.tasks.replay.journal import Journal
+from stepsafe.tasks.replay.model_state import ModelState
+from stepsafe.tasks.replay.values import Unstorable, digest, find, pack, tensor_hash, unpack
 from stepsafe.tasks.rng import capture_generators, restore_generators
+
+_LIBRARIES = ("torch", "diffusers", "transformers")
 
 Record = dict[str, Any]
 _MADE_FROM_CONTROLNET = re.compile(r"controlnet_\w*samples|controlnet_hidden_states|block_additional_residual")
+
+logger = logging.getLogger(__name__)
+
+Latents = Mapping[str, torch.Tensor]
+
+
+def environment_of(device: torch.device) -> dict[str, str]:
+    versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    threads = {"threads": str(torch.get_num_threads())} if device.type == "cpu" else {}
+    return {"device": _device_name(device), **threads, **versions}
+
+
+@functools.cache
+def _device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type == "cpu":
+        return f"cpu ({platform.machine()}, {torch.backends.cpu.get_cpu_capability()})"
+    return device.type
+
+
+def differences(then: Mapping[str, str], now: Mapping[str, str]) -> str:
+    """Empty if there are none."""
+    return ", ".join(f"{key} was {old} and is {now[key]}" for key, old in then.items() if now.get(key, old) != old)
+
+
+def within_rounding(stored: torch.Tensor, replayed: torch.Tensor) -> bool:
+    if stored.shape != replayed.shape or stored.dtype != replayed.dtype or not stored.is_floating_point():
+        return False
+    tolerance = max(1e-3, 4 * torch.finfo(stored.dtype).eps)
+    return bool((stored.double() - replayed.cpu().double()).norm() <= tolerance * stored.double().norm())
 
 
 def is_controlnet(model: str) -> bool:
@@ -84,3 +125,161 @@ def _same(state: Any, other: Any) -> bool:
     if isinstance(state, dict):
         return isinstance(other, dict) and all(_same(part, other.get(name)) for name, part in state.items())
     return bool(np.array_equal(state, other) if isinstance(state, np.ndarray) else state == other)
+
+
+class Recording:
+    def __init__(self, journal: Journal, models: Mapping[str, ModelState], cadence: Cadence) -> None:
+        self._journal = journal
+        self._models = models
+        self._cadence = cadence
+        self._start = capture_generators()
+        self._device = torch.device("cpu")
+        # Models with a call that replay has to run again, and models all of whose calls it has to.
+        self._again: dict[str, str] = dict(journal.notes.get("again", {}))
+        self._recompute: dict[str, str] = dict(journal.notes.get("recompute", {}))
+        self._in_step: list[Record] = []
+        self._unsaved: list[Record] = []
+        self._model_state: dict[str, Any] = {}
+        self._model_state_is_stale = False
+        self.due = False
+
+    def run(self, call: Call) -> Any:
+        self._device = call.device
+        self._model_state_is_stale = bool(self._model_state)
+        with self._models[call.model].watching():
+            output, record = call.record()
+        self._in_step.append(record)
+        if "again" in record and call.model not in self._again:
+            self._again[call.model] = record["again"]
+            logger.warning("On a resume, calls of %s will be computed again where %s.", call.model, record["again"])
+        return output
+
+    def end_step(self, step: int, is_last: bool) -> None:
+        self._unsaved += self._in_step
+        self._in_step = []
+        self._model_state, self._model_state_is_stale = self._capture_model_state(), False
+        self.due = self._cadence.due(step) or is_last
+
+    def save(self, step: int, latents: Latents, inexact: bool) -> None:
+        """Commit the whole steps that are not stored yet."""
+        self.due = False
+        if self._unsaved and not self._model_state_is_stale:
+            self._journal.save(step, self._take_state(latents), self._notes(inexact), self._model_state)
+            assert self._journal.writer is not None
+            self._cadence.saved(self._journal.writer.stats)
+
+    def close(
+        self, step: int, latents: Latents, inexact: bool, notes: Mapping[str, Any], views: Mapping[str, bytes]
+    ) -> None:
+        self._unsaved += self._in_step
+        self._journal.close(step, self._take_state(latents), {**self._notes(inexact), **notes}, views)
+
+    def _take_state(self, latents: Latents) -> dict[str, Any]:
+        calls, self._unsaved = self._unsaved, []
+        return {**latents, "calls": calls, **({"generators": self._start} if self._journal.is_empty else {})}
+
+    def _notes(self, inexact: bool) -> dict[str, Any]:
+        environment = environment_of(self._device)
+        return {"environment": environment, "inexact": inexact, "again": self._again, "recompute": self._recompute}
+
+    def _capture_model_state(self) -> dict[str, Any]:
+        captured = {}
+        for name, model in self._models.items():
+            if not model or name in self._recompute:
+                continue
+            try:
+                if name in self._again:
+                    raise Unstorable("values for calls that are not replayed")
+                captured[name] = model.capture(self._device)
+            except Unstorable as error:
+                self._recompute[name] = f"it keeps {error}"
+                logger.warning(
+                    "%s keeps %s between calls, which cannot be stored. A resume will be exact, "
+                    "but will compute all of its calls again.",
+                    name,
+                    error,
+                )
+        return captured
+
+
+class Playback:
+    def __init__(self, journal: Journal, accept_rounding: bool) -> None:
+        self._journal = journal
+        self._accept_rounding = accept_rounding
+        self._checkpoints = journal.checkpoints()
+        self._records: deque[Record] = deque()
+        self._current = self._read_next()
+        self._moved = ""  # how the current checkpoint's environment differs from this one
+        self.inexact = bool(journal.notes.get("inexact"))
+        self.gave_stand_ins = False
+        if self._current is not None:
+            restore_generators(self._current.state["generators"])
+
+    def next_record(self, call: Call, step: int) -> Record | None:
+        """What the journal holds for this call, made after `step` whole steps. None once the journal has ended."""
+        while self._current is not None and not self._records:
+            if step != self._current.step:
+                raise self.diverged(step, f"the recorded loop had made {self._current.step} steps by now")
+            self._current = self._read_next()
+        if self._current is None:
+            return None
+        self._note_environment(self._current.metadata["environment"], call.device, step)
+        record = self._records.popleft()
+        if record["model"] != call.model:
+            raise self.diverged(step, f"{call.model} was called where the journal has {record['model']}")
+        recorded, digests = record["arguments"], call.digests()
+        # After a move, rounding alone changes digests, so the latents are compared in their place.
+        if recorded.keys() != digests.keys() or (recorded != digests and not self._moved):
+            names = [name for name in {**recorded, **digests} if recorded.get(name) != digests.get(name)]
+            raise self.diverged(step, f"{call.model} got another value for argument {', '.join(names)}")
+        return record
+
+    def must_compute(self, record: Record) -> bool:
+        notes, model = self._journal.notes, record["model"]
+        needs_real_inputs = bool(notes.get("again") or notes.get("recompute"))
+        return "again" in record or model in notes.get("recompute", ()) or (is_controlnet(model) and needs_real_inputs)
+
+    def check_latents(self, step: int, name: str, latents: torch.Tensor | None) -> None:
+        if self._current is None or self._current.step != step or latents is None:
+            return
+        stored = self._current.state.get(name)
+        if stored is None or tensor_hash(stored) == tensor_hash(latents):
+            return
+        if not (self._moved and within_rounding(stored, latents)):
+            raise self.diverged(step - 1, "the scheduler gave other latents")
+
+    def check_used_up(self, step: int) -> None:
+        while self._current is not None and not self._records:
+            self._current = self._read_next()
+        if self._records:
+            raise self.diverged(step, f"the loop ended, but {self._journal.step} steps were recorded")
+
+    def diverged(self, step: int, what: str) -> Diverged:
+        cause = (
+            f"The environment has changed: {self._moved}."
+            if self._moved
+            else "Something feeds the loop that differs between runs, such as a callback or an unseeded generator."
+        )
+        return Diverged(f"{self._journal.where} cannot be resumed exactly: in step {step + 1}, {what}. {cause}")
+
+    def close(self) -> None:
+        self._checkpoints.close()
+
+    def _read_next(self) -> Any:
+        checkpoint = next(self._checkpoints, None)
+        if checkpoint is not None:
+            self._records.extend(checkpoint.state["calls"])
+        return checkpoint
+
+    def _note_environment(self, recorded: dict[str, str], device: torch.device, step: int) -> None:
+        self._moved = differences(recorded, environment_of(device))
+        if self._moved and not self._accept_rounding:
+            raise self.diverged(step, "the rounding would change")
+        if self._moved and not self.inexact:
+            self.inexact = True
+            logger.warning(
+                "%s was begun elsewhere: %s. Going on if the latents agree within rounding. "
+                "The result is inexact: its low bits may differ from an undisturbed run's.",
+                self._journal.where,
+                self._moved,
+            )

@@ -21,9 +21,8 @@ from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import MAIN
 
 if TYPE_CHECKING:
-    from stepsafe.storage.checkpoint import Checkpoint
     from stepsafe.storage.format.history import Entry
-    from stepsafe.storage.writer import Writer
+    from stepsafe.storage.store import Checkpoint, Writer
 
 logger = logging.getLogger(__name__)
 

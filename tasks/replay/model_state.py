@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from stepsafe.tasks.replay.components import uncompiled
+from stepsafe.tasks.replay.pipeline import uncompiled
 from stepsafe.tasks.replay.values import Unstorable, is_cache_state, pack, unpack
 
 logger = logging.getLogger(__name__)

@@ -17,11 +17,10 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import MAIN
 from stepsafe.tasks.progress import Progress, report
-from stepsafe.tasks.replay.components import Parts
-from stepsafe.tasks.replay.digests import describe, find, tensor_hash
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.loop import Controls, Loop
-from stepsafe.tasks.replay.pipeline import fingerprint
+from stepsafe.tasks.replay.pipeline import Parts, fingerprint
+from stepsafe.tasks.replay.values import describe, find, tensor_hash
 from stepsafe.tasks.stopping import Limits, graceful_stop, paused, signalled
 
 logger = logging.getLogger(__name__)

@@ -1,25 +1,53 @@
-"""A generation job."""
+"""The keys of a generation job."""
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.tasks.inputs.user_code import split_reference
-from stepsafe.tasks.specs.arguments import with_inputs_located
-from stepsafe.tasks.specs.base import CheckpointSpec, JobSpec, ResourcesSpec, Spec
-from stepsafe.tasks.specs.class_names import check_class_name
-from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row
-from stepsafe.tasks.specs.values import Device, absolute_location, as_keyword, as_list, job_folder, resolve_location
+from stepsafe.tasks.specs.base import (
+    CheckpointSpec,
+    Device,
+    JobSpec,
+    ResourcesSpec,
+    Spec,
+    absolute_location,
+    as_keyword,
+    as_list,
+    job_folder,
+    resolve_location,
+)
+from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row, with_inputs_located
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # These may change between runs. vae_tiling is the cure for a decode that runs out of memory, so it has its own rule.
 _NOT_DEFINING = {"kind", "name", "store", "retries", "budget", "checkpoint", "resources", "keep_steps"}
 _NOT_DEFINING |= {"on_new_device", "denoisers", "vae_tiling", "count", "prompts"}
+
+
+@functools.cache
+def _exported() -> frozenset[str]:
+    found = importlib.util.find_spec("diffusers")
+    assert found is not None
+    return frozenset(re.findall(r'"([A-Z]\w+)"', Path(str(found.origin)).read_text(encoding="utf-8")))
+
+
+def check_class_name(text: str, family: str) -> str:
+    """The name as diffusers spells it. `family` is "Pipeline" or "Scheduler"."""
+    known = {name.lower(): name for name in _exported() if family in name and not re.search("Mixin|Output|^Flax", name)}
+    name = text.strip().removeprefix("diffusers.")
+    if name.lower() not in known:
+        hint = suggestion(name, known.values()) or suggestion(name + family, known.values())
+        raise ValueError(f'diffusers has no {family.lower()} "{name[:100]}".{hint}')
+    return known[name.lower()]
 
 
 def _dtype(value: Any) -> Any:

@@ -2,21 +2,36 @@
 
 from __future__ import annotations
 
+import json
 import pkgutil
 import re
+import tomllib
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
+from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
+from ruamel.yaml.error import YAMLError
+from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 
 from stepsafe.storage.backends import default_store
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.wording import suggestion
-from stepsafe.tasks.specs.base import JobSpec
-from stepsafe.tasks.specs.documents import MAX_DEPTH, KeyPath, Malformed, parse_yaml, read_document
-from stepsafe.tasks.specs.values import absolute_location, refuse_credentials
+from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.tasks.inputs.fetch import refuse_credentials
+from stepsafe.tasks.inputs.text import LineProblem, decode
+from stepsafe.tasks.specs.base import JobSpec, absolute_location
+
+# A job travels as a flow's parameters, which Prefect limits to 512 KB.
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 100_000
+
+KeyPath = tuple[str | int, ...]
+
+_YAML_TAG = "tag:yaml.org,2002:"
+_TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep"
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -24,6 +39,190 @@ KINDS = {"generate": "stepsafe.tasks.specs.generate:GenerateJob", "train": "step
 
 _MOST_PROBLEMS = 5
 _EXPECTED = {"string_type": "text is needed here, so put it in quotes", "model_type": "keys and values are needed here"}
+
+
+class Malformed(ValueError):
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+@dataclass
+class Document:
+    value: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+
+
+def read_document(path: Path) -> Document:
+    parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), parse_yaml)
+    text = ""
+    try:
+        return parse(text := _read_text(path))
+    except LineProblem as error:
+        raise BadInput(f"{path}, {error}") from None
+    except Malformed as error:
+        hint = ""
+        if error.line and (pasted := re.search(r"[^\S \t\n]", text)):  # as text copied from a web page has
+            line = text.count("\n", 0, pasted.start()) + 1
+            hint = f" Line {line} has a no-break space or the like: type a plain one."
+        raise BadInput(
+            f"{path}{f', line {error.line}' if error.line else ''}: {str(error).rstrip('.')}.{hint}"
+        ) from None
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise Malformed("no such file. `stepsafe init generate` or `stepsafe init train` writes one.") from None
+    except OSError as error:
+        raise Malformed(f"cannot be read as a job file: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise Malformed(f"a job file may hold {MAX_BYTES // 1024} KB. Put a long list of prompts in a file of its own.")
+    return decode(data)
+
+
+def parse_yaml(text: str) -> Document:
+    yaml = YAML(typ="safe", pure=True)
+    try:
+        _check_yaml_depth(text)
+        node = yaml.compose(text)
+        return Document() if node is None else _YamlReader(yaml).read(node)
+    except YAMLError as error:
+        raise _yaml_problem(error, text) from None
+
+
+def _check_yaml_depth(text: str) -> None:
+    """Before composing, which recurses."""
+    depth = 0
+    for event in YAML(typ="safe", pure=True).parse(text):
+        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise Malformed(_TOO_DEEP, event.start_mark.line + 1)
+
+
+def _yaml_problem(error: YAMLError, text: str) -> Malformed:
+    problem = getattr(error, "problem", None) or getattr(error, "reason", "")
+    mark = getattr(error, "problem_mark", None)
+    line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
+    if (opening := getattr(error, "context_mark", None)) and re.search("quoted|flow|key", vars(error)["context"] or ""):
+        line = opening.line + 1  # the mistake is where the quote or bracket opens, not where the parser gives up
+    hint = "Check the indentation, and put text that holds a colon or a bracket in quotes."
+    if "\\t" in problem:
+        hint = "Use spaces, not tabs."
+    return Malformed(f"not valid YAML ({problem}). {hint}", line)
+
+
+class _YamlReader:
+    def __init__(self, yaml: YAML) -> None:
+        self._yaml = yaml
+        self._lines: dict[KeyPath, int] = {}
+        self._count = 0
+
+    def read(self, node: Node) -> Document:
+        return Document(self._value(node, (), 0), self._lines)
+
+    def _value(self, node: Node, path: KeyPath, depth: int) -> Any:
+        line = node.start_mark.line + 1
+        self._lines.setdefault(path, line)
+        self._count += 1
+        if self._count > MAX_VALUES:
+            raise Malformed(f"a job file may hold {MAX_VALUES:,} values, counting each use of an alias", line)
+        if depth > MAX_DEPTH:
+            raise Malformed(_TOO_DEEP, line)
+        tag = str(node.tag).removeprefix(_YAML_TAG)
+        if tag not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"):
+            raise Malformed(f"the YAML tag {tag} is not allowed. Put text that starts with ! in quotes.", line)
+        if isinstance(node, MappingNode):
+            return self._mapping(node, path, depth + 1)
+        if isinstance(node, SequenceNode):
+            return [self._value(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
+        # Dates and numbers such as 007 stay as they were typed. A field that wants a number converts them.
+        if tag in ("str", "timestamp", "value") or re.fullmatch(r"0\d+", node.value):
+            return node.value
+        try:
+            return self._yaml.constructor.construct_object(node)
+        except (ValueError, KeyError, IndexError):
+            raise Malformed(f"{node.value[:40]} is not a valid {tag}", line) from None
+
+    def _mapping(self, node: MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        seen: dict[str, int] = {}
+        for key_node, value_node in node.value:
+            key, line = key_node.value, key_node.start_mark.line + 1
+            if not isinstance(key, str):
+                raise Malformed("a key must be plain text. Put text that holds brackets in quotes.", line)
+            if key in seen:
+                raise Malformed(f'duplicate key "{key}", first given on line {seen[key]}. Keep one of them.', line)
+            seen[key] = line
+            if key != "<<":
+                self._lines[(*path, key)] = line
+                own[key] = self._value(value_node, (*path, key), depth)
+                continue
+            for source in value_node.value if isinstance(value_node, SequenceNode) else [value_node]:
+                if not isinstance(values := self._value(source, path, depth), dict):
+                    raise Malformed("<< merges only mappings", line)
+                merged = values | merged
+        return merged | own
+
+
+def _parse_json(text: str) -> Document:
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for key, value in pairs:
+            if key in values:
+                parse_yaml(text.replace("\t", " "))  # JSON is YAML, and that reader names the line
+                raise Malformed(f'duplicate key "{key}". Keep one of them.')
+            values[key] = value
+        return values
+
+    try:
+        return _with_lines(json.loads(text, object_pairs_hook=unique), text)
+    except json.JSONDecodeError as error:
+        raise Malformed(f"not valid JSON ({error.msg})", error.lineno) from None
+    except RecursionError:
+        raise Malformed(_TOO_DEEP) from None
+    except ValueError as error:
+        raise error if isinstance(error, Malformed) else Malformed("a number has too many digits") from None
+
+
+def _parse_toml(text: str) -> Document:
+    try:
+        return _with_lines(tomllib.loads(text), text)
+    except RecursionError:
+        raise Malformed(_TOO_DEEP) from None
+    except Malformed:
+        raise
+    except ValueError as error:
+        problem, _, place = str(error).partition(" (at ")
+        problem = re.sub("Cannot (overwrite a value|declare .* twice)", "duplicate key", problem)
+        line = re.match(r"line (\d+)", place)
+        raise Malformed(f"not valid TOML ({problem})", int(line[1]) if line else len(text.splitlines())) from None
+
+
+def _with_lines(value: Any, text: str) -> Document:
+    """Neither parser reports positions, so each key is looked for in the text after the key that holds it."""
+    document = Document(value)
+    code = re.sub(r"(?m)^\s*?#.*", lambda comment: "\n" * comment[0].count("\n"), text)
+    budget = 1000  # a search for every key of a huge file would take minutes
+
+    def walk(item: Any, path: KeyPath, start: int) -> None:
+        nonlocal budget
+        if len(path) > MAX_DEPTH:
+            raise Malformed(_TOO_DEEP)
+        children = item.items() if isinstance(item, dict) else enumerate(item) if isinstance(item, list) else ()
+        for key, child in children:
+            found = None
+            if isinstance(key, str) and (budget := budget - 1) > 0:
+                found = re.compile(rf"""(?<![\w-]){re.escape(key)}["']?\s*[:=.\]]""").search(code, start)
+            if found:
+                document.lines[(*path, key)] = code.count("\n", 0, found.start()) + 1
+            walk(child, (*path, key), found.end() if found else start)
+
+    walk(value, (), 0)
+    return document
 
 
 def spec_class(kind: str) -> type[JobSpec]:

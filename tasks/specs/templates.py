@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
 from stepsafe.tasks.specs.job_file import KINDS, spec_class
-from stepsafe.tasks.specs.recipes import BUILT_IN
+from stepsafe.tasks.specs.train import BUILT_IN
 
 _STARTERS: dict[str, dict[str, Any]] = {
     "generate": {

@@ -10,10 +10,10 @@ from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, Superseded
 from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import Job
-from stepsafe.storage.metrics_log import Row
 from stepsafe.storage.status import job_status
+from stepsafe.storage.stream import Row
 from stepsafe.tasks.training.context import Context
-from stepsafe.tasks.training.trackers import Copy, MetricCopies
+from stepsafe.tasks.training.metrics import Copy, MetricCopies
 
 _VIEWS_COMPLETE = "views-complete"
 

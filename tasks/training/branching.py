@@ -10,17 +10,15 @@ from typing import Any, NamedTuple
 
 from stepsafe.storage import Checkpoint, CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
-from stepsafe.storage.errors import BadInput, Paused
+from stepsafe.storage.collector import pinned
+from stepsafe.storage.errors import BadInput, Paused, suggestion
 from stepsafe.storage.format.history import Entry
 from stepsafe.storage.job import JOB_FILE, Identity, Job
-from stepsafe.storage.metrics_log import Row
-from stepsafe.storage.pins import pinned
-from stepsafe.storage.wording import suggestion
+from stepsafe.storage.stream import Row
 from stepsafe.tasks.specs.job_file import apply_override, validate
-from stepsafe.tasks.specs.recipes import BUILT_IN
-from stepsafe.tasks.specs.train import TrainJob
-from stepsafe.tasks.training.notes import RANKS, Notes
-from stepsafe.tasks.training.trackers import MetricCopies
+from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
+from stepsafe.tasks.training.metrics import MetricCopies
+from stepsafe.tasks.training.resume import RANKS, Notes
 
 # The copy streams through this much memory, beside the state itself.
 _STAGING_BYTES = 128 << 20
@@ -81,7 +79,7 @@ def _is_unfinished_fork(job: Job) -> bool:
 
 def _read(store: CheckpointStore, step: int | None) -> tuple[Checkpoint, list[Row]]:
     def read(entry: Entry) -> tuple[Checkpoint, list[Row]]:
-        with pinned(store, entry):
+        with pinned(store.stream(), entry):
             return store.read(entry), store.log(entry)
 
     if (found := store.stream().newest(read, step)) is None:

@@ -7,19 +7,17 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from stepsafe.storage.attempt_records import read_attempts
-from stepsafe.storage.errors import BadInput, JobFailed
+from stepsafe.storage.errors import BadInput, JobFailed, suggestion
 from stepsafe.storage.job import Job
-from stepsafe.storage.wording import suggestion
-from stepsafe.tasks.budget import limits_for
+from stepsafe.storage.status import read_attempts
 from stepsafe.tasks.devices import resolve_device
 from stepsafe.tasks.inputs.user_code import load_function, source_hash
 from stepsafe.tasks.options import Options
 from stepsafe.tasks.specs.job_file import validate
-from stepsafe.tasks.specs.recipes import BUILT_IN
-from stepsafe.tasks.specs.train import TrainJob
+from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
+from stepsafe.tasks.stopping import limits_for
 from stepsafe.tasks.training.bookkeeping import record_early_failure
-from stepsafe.tasks.training.resuming import require_import
+from stepsafe.tasks.training.resume import require_import
 from stepsafe.tasks.training.run import Run
 
 logger = logging.getLogger(__name__)

@@ -2,27 +2,212 @@
 
 from __future__ import annotations
 
+import functools
+import json
 import logging
+import numbers
 import signal
+import zlib
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
 
-from stepsafe.storage.errors import BadInput, StepsafeError
+from stepsafe.storage.errors import BadInput, StepsafeError, some
 from stepsafe.tasks.rng import derive_seed, seed_host_generators
-from stepsafe.tasks.training.batching import Batching
-from stepsafe.tasks.training.order import Catalogue, Position, SampleOrder
 
 logger = logging.getLogger(__name__)
 
 _Request = list[tuple[int | str, int]]  # the key and the seed of each sample in a batch
 _END = object()
+
+
+@dataclass(frozen=True)
+class Batching:
+    data: Any
+    batch_size: int
+    accumulate: int
+    workers: int
+    collate: Callable[[list[Any]], Any]
+    shuffle: bool
+    device: torch.device | None = None
+    """Where a loader from `accelerator.prepare` would have put its batches."""
+
+    @classmethod
+    def of(
+        cls,
+        data: Any,
+        batch_size: int | None,
+        accumulate: int,
+        workers: int | None,
+        collate: Callable[[list[Any]], Any] | None,
+        shuffle: bool | None,
+    ) -> Batching:
+        device = None
+        if isinstance(data, DataLoader):
+            if batch_size is None:
+                batch_size = getattr(data, "total_batch_size", data.batch_size)
+            workers = data.num_workers if workers is None else workers
+            shuffle = _shuffles(data) if shuffle is None else shuffle
+            data, collate, device = data.dataset, collate or data.collate_fn, getattr(data, "device", None)
+        if batch_size is None:
+            raise BadInput("steps(data=...) also needs batch_size=, the number of samples in a batch over all ranks.")
+        return cls(
+            data,
+            whole_number("batch_size", batch_size, least=1),
+            whole_number("accumulate", accumulate, least=1),
+            whole_number("workers", workers or 0, least=0),
+            collate or default_collate,
+            shuffle is None or bool(shuffle),
+            device,
+        )
+
+    def settings(self) -> dict[str, str]:
+        """What defines the result, in the form that `settings.py` compares."""
+        return {name: repr(getattr(self, name)) for name in ("batch_size", "accumulate", "shuffle")}
+
+    def share(self, rank: int, world_size: int) -> range:
+        """The places in each global batch that this rank works on."""
+        if self.batch_size < world_size:
+            raise BadInput(
+                f"batch_size is {self.batch_size} over all ranks, too few for {world_size} of them. "
+                "Use fewer processes or a larger batch."
+            )
+        return range(self.batch_size * rank // world_size, self.batch_size * (rank + 1) // world_size)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise BadInput(f"{name} must be a whole number, {least} or more, not {value!r}.")
+    return int(value)
+
+
+def _shuffles(loader: DataLoader[Any]) -> bool:
+    if isinstance(loader.dataset, IterableDataset):
+        return False
+    sampler: Any = loader
+    while inner := getattr(sampler, "batch_sampler", None):
+        sampler = inner
+    sampler = getattr(sampler, "sampler", sampler)
+    if isinstance(sampler, DistributedSampler):
+        return sampler.shuffle
+    if isinstance(sampler, SequentialSampler):
+        return False
+    if isinstance(sampler, RandomSampler) and not sampler.replacement and len(sampler) == len(sampler.data_source):
+        return True
+    raise BadInput(
+        f"Run chooses the order of samples, so it cannot follow this DataLoader's {type(sampler).__name__}. "
+        "Pass a data set that makes that choice in __getitem__, where every generator is seeded for the sample."
+    )
+
+
+class Position(NamedTuple):
+    epoch: int = 0
+    offset: int = 0
+    """Places of that epoch's order that are used up."""
+
+
+class Draw(NamedTuple):
+    key: int | str
+    after: Position
+
+
+@dataclass(frozen=True)
+class Catalogue:
+    """The samples of a data set: names with fingerprints where it has `listing()`, and indices otherwise."""
+
+    size: int
+    listing: Mapping[str, str] | None = None
+
+    @classmethod
+    def of(cls, data: Any) -> Catalogue:
+        listing = dict(sorted(data.listing().items())) if hasattr(data, "listing") else None
+        catalogue = cls(len(data if listing is None else listing), listing)
+        if catalogue.size == 0:
+            raise BadInput("The data set is empty.")
+        return catalogue
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> Catalogue:
+        packed = state["listing"]
+        return cls(state["size"], None if packed is None else json.loads(zlib.decompress(packed.numpy().tobytes())))
+
+    @functools.cached_property
+    def state(self) -> dict[str, Any]:
+        if self.listing is None:
+            return {"size": self.size, "listing": None}
+        # As a tensor, a million names stay out of the manifest.
+        packed = bytearray(zlib.compress(json.dumps(self.listing).encode(), level=1))
+        return {"size": self.size, "listing": torch.frombuffer(packed, dtype=torch.uint8)}
+
+    @functools.cached_property
+    def keys(self) -> Sequence[int | str]:
+        return range(self.size) if self.listing is None else list(self.listing)
+
+    def __contains__(self, key: int | str) -> bool:
+        return key in (self.keys if self.listing is None else self.listing)
+
+
+class SampleOrder:
+    """An epoch that has begun keeps the samples it began with, or new ones would reshuffle what was already seen."""
+
+    def __init__(self, current: Catalogue, seed: int, shuffle: bool, start: Position, begun: Catalogue | None) -> None:
+        self._current = current
+        self._seed = seed
+        self._shuffle = shuffle
+        self._start = start
+        self._begun = begun if begun is not None and start.offset else current
+        if begun is not None and begun != current:
+            _report_changes(begun, current, joining=start.epoch + bool(start.offset))
+
+    def catalogue(self, epoch: int) -> Catalogue:
+        return self._begun if epoch == self._start.epoch else self._current
+
+    def __iter__(self) -> Iterator[Draw]:
+        epoch, first = self._start
+        while True:
+            catalogue = self.catalogue(epoch)
+            places = self._places(epoch, catalogue.size)
+            for offset in range(first, catalogue.size):
+                key = catalogue.keys[places[offset]]
+                if key in self._current:
+                    ended = offset + 1 == catalogue.size
+                    yield Draw(key, Position(epoch + 1, 0) if ended else Position(epoch, offset + 1))
+            epoch, first = epoch + 1, 0
+
+    def _places(self, epoch: int, size: int) -> Any:
+        # RandomState, because NumPy promises never to change its stream.
+        shuffler = np.random.RandomState(derive_seed(self._seed, "order", epoch))
+        return shuffler.permutation(size) if self._shuffle else range(size)
+
+
+def _report_changes(old: Catalogue, new: Catalogue, joining: int) -> None:
+    if old.listing is None or new.listing is None:
+        fate = f"The new ones join in epoch {joining}" if new.size > old.size else "The missing ones are left out"
+        logger.warning("The data set had %d samples and now has %d. %s.", old.size, new.size, fate)
+        return
+    added = [name for name in new.listing if name not in old.listing]
+    deleted = [name for name in old.listing if name not in new.listing]
+    edited = [name for name, mark in new.listing.items() if old.listing.get(name, mark) != mark]
+    if added:
+        logger.info("Added to the data, and joining in epoch %d: %s.", joining, some(added))
+    if deleted:
+        logger.warning("Deleted from the data since the last checkpoint, and left out from here on: %s.", some(deleted))
+    if edited:
+        logger.warning("Edited since the last checkpoint, and used as they are now: %s.", some(edited))
 
 
 class Feed(ABC):

@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from stepsafe.tasks.training.members import Member, StatefulMember
-from stepsafe.tasks.training.optimizers import KERNEL_CHOICES, OptimizerMember
+from stepsafe.tasks.training.members import KERNEL_CHOICES, Member, OptimizerMember, StatefulMember
 
 Recorded = dict[str, dict[str, str]]  # by object and by key, each value as text
 

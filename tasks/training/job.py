@@ -12,10 +12,8 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.inputs.user_code import existing_file, split_reference
 from stepsafe.tasks.process.runner import Outcome, Runner
-from stepsafe.tasks.specs.recipe_parameters import no_data_at
-from stepsafe.tasks.specs.recipes import BUILT_IN
-from stepsafe.tasks.specs.train import TrainJob
-from stepsafe.tasks.training.launcher import through_torchrun
+from stepsafe.tasks.process.supervisor import through_torchrun
+from stepsafe.tasks.specs.train import BUILT_IN, TrainJob, no_data_at
 
 _CHILD = "stepsafe.tasks.training.child"
 _DELIVERED = "delivered"

@@ -14,19 +14,15 @@ from stepsafe.storage.format.sealed import json_digest
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.rng import derive_seed, seed_generators
 from stepsafe.tasks.stopping import graceful_stop
-from stepsafe.tasks.training import resuming
-from stepsafe.tasks.training.batching import Batching
+from stepsafe.tasks.training import resume
 from stepsafe.tasks.training.bookkeeping import Bookkeeping, complete_views
 from stepsafe.tasks.training.context import Context
-from stepsafe.tasks.training.data import Feed, open_feed
-from stepsafe.tasks.training.members import ModuleMember
-from stepsafe.tasks.training.notes import BATCHES, Notes
-from stepsafe.tasks.training.optimizers import OptimizerMember
-from stepsafe.tasks.training.resume import Origin, Restorer
+from stepsafe.tasks.training.data import Batching, Feed, open_feed
+from stepsafe.tasks.training.members import ModuleMember, OptimizerMember, is_compiled
+from stepsafe.tasks.training.metrics import available_trackers
+from stepsafe.tasks.training.resume import BATCHES, Notes, Origin, Restorer
 from stepsafe.tasks.training.session import Session
 from stepsafe.tasks.training.step import Step
-from stepsafe.tasks.training.trackers import available_trackers
-from stepsafe.tasks.training.wrappers import is_compiled
 
 logger = logging.getLogger(__name__)
 
@@ -116,10 +112,10 @@ class Loop:
         self._books = Bookkeeping(self._context, self._trackers, total, self._stack)
 
     def _adjust(self, origin: Origin, notes: Notes) -> None:
-        warnings = resuming.apply_changes(origin, notes, self._tracked)
+        warnings = resume.apply_changes(origin, notes, self._tracked)
         if self._ranks.rank == 0:
             logger.info("Resuming %s from step %d of %d.", self._store.url, self.completed, notes.total_steps)
-            for warning in (*warnings, *resuming.inexactness(origin, notes, self._tracked)):
+            for warning in (*warnings, *resume.inexactness(origin, notes, self._tracked)):
                 logger.warning("%s", warning)
 
     def _notes(self, total: int, batching: Batching | None) -> Notes:
@@ -149,7 +145,7 @@ class Loop:
                 raise BadInput(f"The fork from {parent['job']} to {url} was cut short. Run `stepsafe fork` again.")
             return False
         self._restorer.check_complete()
-        resuming.refuse_changes(url, origin, notes, self._tracked)
+        resume.refuse_changes(url, origin, notes, self._tracked)
         if not origin.entry.final or notes.total_steps > origin.notes.total_steps:
             return False
         if self._ranks.rank == 0:

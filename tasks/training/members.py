@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
@@ -12,13 +13,54 @@ import numpy as np
 import torch
 from torch import nn
 
-from stepsafe.storage.wording import dotted
-from stepsafe.tasks.training.wrappers import plain_key
+from stepsafe.storage.errors import BadInput, dotted
+
+# By name, because importing these classes takes seconds.
+_WRAPPED_IN = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
+_ACCELERATED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
+_CHECKPOINTED = "_checkpoint_wrapped_module"  # torch leaves this one out of keys by itself
 
 Path = tuple[Any, ...]
 # Kinds that training can go on without, though not exactly.
 DISPENSABLE = ("optimizer", "scheduler", "scaler")
 GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+
+# These choose kernels, so they follow the device of this attempt and not the checkpoint.
+KERNEL_CHOICES = ("foreach", "fused", "capturable")
+
+_PLAIN = (numbers.Number, str, bytes, np.generic, set, frozenset, type(None))
+MAX_DEPTH = 32
+
+
+def without_accelerate(value: Any) -> Any:
+    attribute = _ACCELERATED.get(type(value).__name__)
+    return value if attribute is None else getattr(value, attribute)
+
+
+def plain_key(root: nn.Module, key: str) -> str:
+    """A state_dict key as it would be with no wrappers. Text is never matched: a real child may be named `module`."""
+    kept = []
+    module: nn.Module | None = root
+    for name in key.split("."):
+        if module is not None and name != _CHECKPOINTED:
+            module = module._modules.get(_CHECKPOINTED, module)
+        if module is None or name != _wrapped_in(module):
+            kept.append(name)
+        module = None if module is None else module._modules.get(name)
+    return ".".join(kept)
+
+
+def is_compiled(root: nn.Module) -> bool:
+    return any(_wrapped_in(module) == "_orig_mod" or module._compiled_call_impl for module in root.modules())
+
+
+def regroups_gradients(root: nn.Module) -> bool:
+    wrappers = [module for module in root.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
+    return any(wrapper.static_graph or not wrapper.find_unused_parameters for wrapper in wrappers)
+
+
+def _wrapped_in(module: nn.Module) -> str | None:
+    return next((_WRAPPED_IN[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in _WRAPPED_IN), None)
 
 
 @dataclass
@@ -197,3 +239,186 @@ class GeneratorMember(Member):
             self.value.bit_generator.state = saved
         else:
             self.value.set_state(saved)
+
+
+class OptimizerMember(Member):
+    kind = "optimizer"
+
+    def __init__(self, path: Path, value: torch.optim.Optimizer) -> None:
+        super().__init__(path, value)
+        self.names: list[str | None] = []
+        """Of each parameter; None for one that belongs to nothing tracked."""
+        self.saved_names: list[str | None] = []
+
+    def parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def state(self) -> dict[str, Any]:
+        state: dict[str, Any] = self.value.state_dict()
+        return state
+
+    @property
+    def matched_by_name(self) -> bool:
+        return bool(self.saved_names) and None not in self.names and None not in self.saved_names
+
+    def _places(self) -> dict[int, int]:
+        """Where each saved parameter is now."""
+        if not self.matched_by_name:
+            return {index: index for index in range(len(self.parameters()))}
+        now = {name: index for index, name in enumerate(self.names)}
+        return {index: now[name] for index, name in enumerate(self.saved_names) if name in now}
+
+    def compare(self, saved: Any, mismatch: Mismatch) -> None:
+        if not (isinstance(saved, Mapping) and "param_groups" in saved):
+            mismatch.compare_tensors(self.path, self.value, saved)
+            return
+        if self.matched_by_name:
+            mismatch.compare_keys(self.path, dict.fromkeys(self.names), dict.fromkeys(self.saved_names))
+        places = self._places()
+        old = [sorted(places.get(index, -1) for index in group["params"]) for group in saved["param_groups"]]
+        new = [group["params"] for group in self.state()["param_groups"]]
+        if old != new:
+            sizes = [[len(group) for group in groups] for groups in (old, new)]
+            mismatch.different.append(f"{self.name} (its groups held {sizes[0]} parameters, and hold other {sizes[1]})")
+
+    def targets(self, saved: Any) -> Any:
+        """Moments are laid out like their parameter: on its device, and sharded as it is."""
+        parameters, places = self.parameters(), self._places()
+        moments = {}
+        for index, entries in saved["state"].items():
+            if index in places:
+                parameter = parameters[places[index]]
+                self.value.state.pop(parameter, None)  # Adagrad makes its sums at once
+                moments[index] = {
+                    key: torch.empty_like(parameter, dtype=entry.dtype, requires_grad=False)
+                    for key, entry in entries.items()
+                    if isinstance(entry, torch.Tensor) and entry.ndim and entry.shape == parameter.shape
+                }
+        return {"state": moments}
+
+    def load(self, saved: Any) -> None:
+        places = self._places()
+        groups = [
+            old | {key: new[key] for key in ("params", "param_names", *KERNEL_CHOICES) if key in new}
+            for old, new in zip(saved["param_groups"], self.state()["param_groups"], strict=True)
+        ]
+        state = {places.get(index, index): entries for index, entries in saved["state"].items()}
+        self.value.load_state_dict(saved | {"state": state, "param_groups": groups})
+        for index, parameter in enumerate(self.parameters()):
+            _undo_casts(self.value.state.get(parameter, {}), state.get(index, {}))
+
+
+def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    """`load_state_dict` casts state to its parameter's dtype, which rounds float32 moments of bfloat16 weights."""
+    for key, entry in saved.items():
+        now = loaded.get(key)
+        if isinstance(entry, torch.Tensor) and isinstance(now, torch.Tensor) and now.dtype != entry.dtype:
+            loaded[key] = entry.to(now.device)
+
+
+def member_for(path: Path, value: Any) -> Member:
+    value = without_accelerate(value)
+    if isinstance(value, nn.Module):
+        return ModuleMember(path, value)
+    if isinstance(value, torch.optim.Optimizer):
+        return OptimizerMember(path, value)
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return TensorMember(path, value)
+    if isinstance(value, GENERATORS):
+        return GeneratorMember(path, value)
+    if isinstance(value, torch.utils.data.DataLoader):
+        raise BadInput(f'Cannot track "{dotted(path)}", a DataLoader. Pass it to steps(data=...), which resumes it.')
+    if _is_stateful(value):
+        return StatefulMember(path, value)
+    if isinstance(value, dict | list) or (isinstance(value, tuple) and not any(map(_is_plain, value))):
+        return ContainerMember(path, value)
+    advice = "Give it state_dict and load_state_dict"
+    if isinstance(value, (*_PLAIN, tuple)):
+        advice = "It cannot be restored in place: keep it in a dict, and track that"
+    raise BadInput(f'Cannot track "{dotted(path)}", which is of type {type(value).__name__}. {advice}.')
+
+
+def _is_stateful(value: Any) -> bool:
+    return all(callable(getattr(value, method, None)) for method in ("state_dict", "load_state_dict"))
+
+
+def _is_plain(value: Any, depth: int = 0) -> bool:
+    """Whether it holds no object that has to be restored in place."""
+    if depth > MAX_DEPTH:
+        raise BadInput(f"A tracked dict or list holds itself, or is nested more than {MAX_DEPTH} levels deep.")
+    if isinstance(value, dict | list | tuple) and not _is_stateful(value):
+        return all(_is_plain(item, depth + 1) for item in _items(value).values())
+    return isinstance(value, _PLAIN)
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    return dict(container) if isinstance(container, Mapping) else dict(enumerate(container))
+
+
+class ContainerMember(Member):
+    """Objects in it are restored in place. Plain values, which may come and go, become those that were saved."""
+
+    def __init__(self, path: Path, value: Any) -> None:
+        super().__init__(path, value)
+        self._known: dict[Any, Member] = {}
+
+    def _children(self) -> dict[Any, Member]:
+        """Looked up every time, because a loop may put another tensor under a key."""
+        children = {}
+        for key, item in _items(self.value).items():
+            known = self._known.get(key)
+            if known is not None and known.value is without_accelerate(item):
+                children[key] = known
+            elif not _is_plain(item):
+                children[key] = self._child((*self.path, key), item)
+        self._known = children
+        return children
+
+    @staticmethod
+    def _child(path: Path, item: Any) -> Member:
+        return ContainerMember(path, item) if type(item) is tuple else member_for(path, item)
+
+    def _replaced(self, child: Member, saved: Any) -> bool:
+        """A tensor of results may have grown, or given way to a number. A trained one may not."""
+        if isinstance(child, TensorMember) and not isinstance(self.value, tuple):
+            return not child.fits(saved) and not getattr(child.value, "requires_grad", False)
+        return False
+
+    def leaves(self) -> Iterator[Member]:
+        for child in self._children().values():
+            yield from child.leaves()
+
+    def state(self) -> Any:
+        items = _items(self.value) | {key: child.state() for key, child in self._children().items()}
+        return items if isinstance(self.value, dict) else list(items.values())
+
+    def compare(self, saved: Any, mismatch: Mismatch) -> None:
+        if not isinstance(saved, dict if isinstance(self.value, dict) else list):
+            mismatch.compare_tensors(self.path, self.value, saved)
+            return
+        children, items = self._children(), _items(saved)
+        mismatch.missing += [child.name for key, child in children.items() if key not in items]
+        if children and (isinstance(self.value, dict) or any(leaf.kind != "other" for leaf in self.leaves())):
+            extra = [key for key in items if key not in _items(self.value) and not _is_plain(items[key])]
+            mismatch.unexpected += [dotted((*self.path, key)) for key in extra]
+        for key, child in children.items():
+            if key in items and not self._replaced(child, items[key]):
+                child.compare(items[key], mismatch)
+
+    def targets(self, saved: Any) -> Any:
+        items = _items(saved)
+        targets = dict.fromkeys(items) | {key: child.targets(items[key]) for key, child in self._children().items()}
+        return targets if isinstance(saved, dict) else list(targets.values())
+
+    def load(self, saved: Any) -> None:
+        items, fresh = _items(saved), _items(self.value)
+        for key, child in self._children().items():
+            if not self._replaced(child, items[key]):
+                child.load(items[key])
+                items[key] = fresh[key]
+        if isinstance(self.value, dict):
+            self.value.clear()
+            for key, item in items.items():  # not `update`, which adds up in a Counter
+                self.value[key] = item
+        elif isinstance(self.value, list):
+            self.value[:] = items.values()

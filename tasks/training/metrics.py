@@ -1,19 +1,33 @@
-"""Logged values on their way into the next checkpoint: one row for each step."""
+"""Logged values: on their way into the next checkpoint, and from there to `metrics.jsonl`, TensorBoard and W&B."""
 
 from __future__ import annotations
 
+import importlib
+import io
+import json
+import logging
 import math
 import numbers
+import os
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.metrics_log import Row
+from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.job import Job
+from stepsafe.storage.stream import Row
 
 # Reading a value from a GPU waits for all queued work, so values stay there until this many have gathered.
 _MOST_UNREAD = 256
+
+logger = logging.getLogger(__name__)
+
+# A copy rests this many times as long as its last update took, so that a long history is not rewritten at every save.
+_REST = 20
+_CLOSING_SECONDS = 15
 
 
 class MetricLog:
@@ -86,3 +100,193 @@ def _mean(values: list[Any]) -> Any:
     if len(set(values)) == 1 or not all(isinstance(value, numbers.Real) for value in values):
         return values[0]
     return sum(values) / len(values)
+
+
+class Copy:
+    """`write` first gets the whole history, and then each new stretch of it."""
+
+    title: str
+    modules: tuple[str, ...] = ()
+
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+    def write(self, rows: list[Row]) -> None:
+        raise NotImplementedError
+
+    def close(self) -> None:
+        pass
+
+
+class JsonLines(Copy):
+    title = "metrics.jsonl"
+    _text = b""
+
+    def write(self, rows: list[Row]) -> None:
+        text = self._text + metric_lines(rows)
+        self.job.files.publish(self.title, text)
+        self._text = text
+
+
+def metric_lines(rows: list[Row]) -> bytes:
+    return "".join(json.dumps(_strict(row), ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def _strict(row: Row) -> Row:
+    """JSON has no NaN."""
+    return {name: str(v) if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
+
+
+class TensorBoard(Copy):
+    """Whole event files, since object stores cannot append. Each attempt replaces those before it."""
+
+    title = "TensorBoard"
+    modules = ("tensorboard.compat.proto.event_pb2", "tensorboard.summary.writer.record_writer")
+    _replaced = False
+
+    def write(self, rows: list[Row]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        now = time.time()
+        events = [Event(wall_time=now, file_version="brain.Event:2")]
+        if not self._replaced:
+            # Tells a TensorBoard that is open to forget what it has read.
+            events.append(Event(wall_time=now, step=0, session_log=SessionLog(status=SessionLog.START)))
+        for row in rows:
+            events.append(event := Event(wall_time=now, step=row["step"]))
+            for name, value in row.items():
+                if name != "step" and isinstance(value, int | float):
+                    event.summary.value.add(tag=name, simple_value=value)
+        records = RecordWriter(data := io.BytesIO())
+        for event in events:
+            records.write(event.SerializeToString())
+        if not self._replaced:
+            for name in self.job.files.list("tensorboard"):
+                if name.endswith(".stepsafe"):
+                    self.job.files.delete(f"tensorboard/{name}")
+        self.job.files.publish(f"tensorboard/events.out.tfevents.{now:.6f}.stepsafe", data.getvalue())
+        self._replaced = True
+
+
+class WeightsAndBiases(Copy):
+    """One run, whose id is the job's. It only ever takes steps higher than those it has."""
+
+    title = "W&B"
+    modules = ("wandb",)
+    _RECORD = "trackers/wandb"
+    _run: Any = None
+
+    def write(self, rows: list[Row]) -> None:
+        if self._run is None:
+            self._open(rows[-1]["step"] if rows else 0)
+        for row in rows:
+            if row["step"] >= self._next:
+                self._run.log({name: row[name] for name in row if name != "step"}, step=row["step"], commit=True)
+                self._next: int = row["step"] + 1
+        if self._run.offline:
+            self.job.records.put(self._RECORD, {"next": self._next})
+
+    def _open(self, newest: int) -> None:
+        import wandb
+
+        identity = self.job.require()
+        run = wandb.init(
+            id=identity.id,
+            name=self.job.name,
+            project=os.environ.get("WANDB_PROJECT", "stepsafe"),
+            config=identity.definition,
+            resume="allow",
+            reinit="create_new",
+            settings=wandb.Settings(console="off", silent=True),
+        )
+        # Online, the server knows what arrived. Offline, only our own note does.
+        self._next = (self.job.records.hint(self._RECORD) or {"next": 0})["next"] if run.offline else run.step
+        self._run = run
+        if self._next > newest + 1:
+            logger.warning(
+                "W&B cannot go back: it keeps its steps up to %d, and gets new ones after that.", self._next - 1
+            )
+
+    def close(self) -> None:
+        if self._run is not None:
+            self._run.finish()
+
+
+_TRACKERS: dict[str, type[Copy]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+
+
+def available_trackers(names: Sequence[str]) -> list[type[Copy]]:
+    """Imports them too: on another thread, that could draw from a generator in the middle of a step."""
+    found = []
+    for name in dict.fromkeys([names] if isinstance(names, str) else names):
+        if name not in _TRACKERS:
+            raise BadInput(f'"{name}" is no tracker. Use tensorboard or wandb.{suggestion(name, _TRACKERS)}')
+        try:
+            for module in _TRACKERS[name].modules:
+                importlib.import_module(module)
+            found.append(_TRACKERS[name])
+        except Exception as error:
+            logger.warning("No metrics go to %s (%s). Install stepsafe's `%s` extra.", name, error, name)
+    return found
+
+
+class _Follower(threading.Thread):
+    def __init__(self, copy: Copy, rows: list[Row]) -> None:
+        super().__init__(name=f"stepsafe-{copy.title}", daemon=True)
+        self.copy = copy
+        self._rows = list(rows)
+        self._changed = threading.Event()
+        self._closing = threading.Event()
+        self._warned = False
+        self._changed.set()
+        self.start()
+
+    def add(self, rows: list[Row]) -> None:
+        self._rows += rows
+        self._changed.set()
+
+    def finish(self) -> None:
+        self._closing.set()
+        self._changed.set()
+
+    def run(self) -> None:
+        first, last = True, False
+        while not last:
+            self._changed.wait()
+            self._changed.clear()
+            last, began, rows = self._closing.is_set(), time.monotonic(), self._rows[:]
+            try:
+                if first or rows:
+                    self.copy.write(rows)
+                    del self._rows[: len(rows)]
+                    first = False
+                if last:
+                    self.copy.close()
+            except Exception as error:
+                if not self._warned:
+                    logger.warning("%s could not be updated: %s. It is tried again later.", self.copy.title, error)
+                self._warned = True
+            if self._closing.wait(_REST * (time.monotonic() - began)):
+                self._changed.set()
+
+
+class MetricCopies:
+    """Each copy has its own thread, so one that hangs holds up neither training nor the others."""
+
+    def __init__(self, job: Job, history: list[Row], trackers: Sequence[type[Copy]] = ()) -> None:
+        copies = [JsonLines(job), *(kind(job) for kind in trackers)]
+        self._followers = [_Follower(copy, history) for copy in copies]
+
+    def committed(self, rows: list[Row]) -> None:
+        for follower in self._followers:
+            follower.add(rows)
+
+    def close(self) -> None:
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for follower in self._followers:
+            follower.finish()
+        for follower in self._followers:
+            follower.join(max(0, deadline - time.monotonic()))
+            if follower.is_alive():
+                logger.warning("%s did not take its last metrics within %d s.", follower.copy.title, _CLOSING_SECONDS)

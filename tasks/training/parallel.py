@@ -15,7 +15,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.devices import resolve_device
-from stepsafe.tasks.training.launcher import LOOPBACK
+from stepsafe.tasks.process.supervisor import LOOPBACK
 
 
 def take_device(requested: str | torch.device) -> torch.device:

@@ -16,17 +16,16 @@ from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.manifest import is_view_path
 from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.ranks import Ranks
-from stepsafe.tasks.budget import limits_for
+from stepsafe.tasks.devices import deterministic_kernels
 from stepsafe.tasks.options import Options
 from stepsafe.tasks.rng import capture_generators, derive_seed, restore_generators, seed_generators
-from stepsafe.tasks.stopping import Limits
+from stepsafe.tasks.stopping import Limits, limits_for
 from stepsafe.tasks.training import parallel
-from stepsafe.tasks.training.batching import Batching, whole_number
 from stepsafe.tasks.training.bookkeeping import record_early_failure
 from stepsafe.tasks.training.context import Context, Outbox
-from stepsafe.tasks.training.kernels import deterministic_kernels
+from stepsafe.tasks.training.data import Batching, whole_number
 from stepsafe.tasks.training.loop import Loop
-from stepsafe.tasks.training.resuming import require_import
+from stepsafe.tasks.training.resume import require_import
 from stepsafe.tasks.training.step import Step
 from stepsafe.tasks.training.tracked import Selector, Tracked
 

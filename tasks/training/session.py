@@ -10,19 +10,16 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
 
-from stepsafe.storage.errors import JobFailed, PauseReason
-from stepsafe.storage.metrics_log import Row
-from stepsafe.storage.sharding import open_writer
-from stepsafe.storage.wording import some
+from stepsafe.storage.errors import JobFailed, PauseReason, some
+from stepsafe.storage.ranks import open_writer
+from stepsafe.storage.stream import Row
 from stepsafe.tasks.stopping import paused
 from stepsafe.tasks.training.bookkeeping import Bookkeeping
 from stepsafe.tasks.training.context import Context
 from stepsafe.tasks.training.data import Feed
-from stepsafe.tasks.training.finite import non_finite_weights
 from stepsafe.tasks.training.metrics import merge_ranks
-from stepsafe.tasks.training.notes import DATA, RANKS, Notes
-from stepsafe.tasks.training.rank_state import differing, own_state
-from stepsafe.tasks.training.resume import Origin
+from stepsafe.tasks.training.resume import DATA, RANKS, Notes, Origin
+from stepsafe.tasks.training.tracked import differing, non_finite_weights, own_state
 
 # In rising order, so that the highest over the ranks is the most urgent.
 _REASONS: list[PauseReason | None] = [None, "budget", "stop", "signal"]

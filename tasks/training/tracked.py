@@ -3,22 +3,36 @@
 from __future__ import annotations
 
 import functools
+import gc
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils import _pytree
 
-from stepsafe.storage.errors import BadInput
-from stepsafe.storage.wording import dotted, suggestion
-from stepsafe.tasks.training.containers import member_for
+from stepsafe.storage.errors import BadInput, dotted, suggestion
 from stepsafe.tasks.training.hyperparameters import FreshSettings
-from stepsafe.tasks.training.members import Member, ModuleMember, Path, TensorMember
-from stepsafe.tasks.training.optimizers import OptimizerMember
+from stepsafe.tasks.training.members import (
+    Member,
+    ModuleMember,
+    OptimizerMember,
+    Path,
+    TensorMember,
+    member_for,
+    without_accelerate,
+)
+from stepsafe.tasks.transfer.trees import is_array, leaves
 
 Selector = str | torch.Tensor | nn.Module
 M = TypeVar("M", bound=Member)
+
+LARGEST = 1 << 20
+"""Anything larger is taken to be the same on every rank, as a moving average is."""
 
 
 class Tracked:
@@ -113,3 +127,91 @@ def _select(argument: str, selectors: Selector | Iterable[Selector], weights: di
             raise BadInput(f"{argument}= names {what}, which is no part of anything tracked.{hint}")
         chosen |= found
     return {path for path, weight in weights.items() if id(weight) in chosen}
+
+
+def non_finite_weights(tracked: Tracked) -> list[str]:
+    """Only trained weights are looked at, since masks and best scores hold infinities on purpose.
+
+    With no torch weights, as under JAX, nothing tells which are trained, and every array counts.
+    """
+    weights: dict[Path, Any] = {**tracked.trained()} or _float_arrays(tracked.state())
+    broken = [path for path, value in weights.items() if isinstance(value, np.ndarray) and not np.isfinite(value).all()]
+    by_device: dict[torch.device, dict[Path, torch.Tensor]] = defaultdict(dict)
+    for path, value in weights.items():
+        if isinstance(value, torch.Tensor):
+            local = getattr(value.detach(), "to_local", value.detach)()
+            by_device[local.device][path] = local
+    for tensors in by_device.values():
+        # A sum reads once, allocates nothing and waits for the device once. It can overflow, hence the second look.
+        sums = torch.stack([tensor.sum().isfinite() for tensor in tensors.values()]).tolist()
+        broken += [path for path, ok in zip(tensors, sums, strict=True) if not (ok or tensors[path].isfinite().all())]
+    return [dotted(path) for path in broken]
+
+
+def _float_arrays(state: Any) -> dict[Path, Any]:
+    return {path: each for path, each in leaves(state) if is_array(each) and each.ndim and "float" in str(each.dtype)}
+
+
+def own_state(tracked: Tracked, state: Mapping[str, Any]) -> dict[str, Any]:
+    found = {}
+    for name, member in tracked.members.items():
+        if all(leaf.kind == "other" for leaf in member.leaves()):
+            arrays = [leaf for leaf in _pytree.tree_leaves(state[name]) if isinstance(leaf, torch.Tensor | np.ndarray)]
+            if sum(each.nbytes for each in arrays) <= LARGEST and not any(hasattr(each, "to_local") for each in arrays):
+                found[name] = _pytree.tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), state[name])
+    return found
+
+
+def differing(by_rank: Sequence[Mapping[str, Any]]) -> dict[int, dict[str, Any]]:
+    """For each rank, what is not as on rank 0."""
+    first = by_rank[0]
+    found = {
+        rank: {name: state for name, state in own.items() if not _same(state, first.get(name))}
+        for rank, own in enumerate(by_rank[1:], 1)
+    }
+    return {rank: own for rank, own in found.items() if own}
+
+
+def _same(one: Any, other: Any) -> bool:
+    (ones, shape), (others, other_shape) = _pytree.tree_flatten(one), _pytree.tree_flatten(other)
+    return shape == other_shape and all(map(_same_leaf, ones, others))
+
+
+def _same_leaf(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    return torch.equal(one, other) if isinstance(one, torch.Tensor) else bool(np.array_equal(one, other))
+
+
+def untracked_state(tracked: Iterable[Any]) -> list[Any]:
+    """Optimizers of tracked weights, schedulers of those optimizers, and scalers in use, that are not tracked."""
+    known = list(tracked)
+    if not _untracked(known):
+        return []
+    gc.collect()  # what an earlier run left may only be waiting for this
+    return _untracked(known)
+
+
+def _untracked(tracked: list[Any]) -> list[Any]:
+    known = list(tracked)
+    known += [inner for value in known if isinstance(value, LRScheduler) for inner in getattr(value, "_schedulers", ())]
+    modules = [value for value in known if isinstance(value, torch.nn.Module)]
+    weights = {id(value) for value in known} | {id(weight) for module in modules for weight in module.parameters()}
+
+    def trains(optimizer: Any) -> bool:
+        groups = getattr(optimizer, "param_groups", ())
+        return any(id(weight) in weights for group in groups for weight in group["params"])
+
+    def matters(value: Any) -> bool:
+        if isinstance(value, torch.amp.GradScaler):
+            return value.is_enabled()
+        return trains(getattr(value, "optimizer", value))
+
+    # `type`, because `isinstance` would wake every lazy module and proxy.
+    kinds = (torch.optim.Optimizer, LRScheduler, torch.amp.GradScaler)
+    found = {id(value): value for value in map(without_accelerate, _instances(kinds))}
+    return [value for value in found.values() if not any(value is other for other in known) and matters(value)]
+
+
+def _instances(kinds: tuple[type, ...]) -> list[Any]:
+    return [value for value in gc.get_objects() if issubclass(type(value), kinds)]

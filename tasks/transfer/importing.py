@@ -1,28 +1,226 @@
-"""A foreign checkpoint as the first checkpoint of a new job."""
+"""`import`: find the checkpoint among what another tool left behind, and make it the first of a new job."""
 
 from __future__ import annotations
 
 import logging
+import re
 import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.attempts import set_goal
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, some_lines
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.status import publish_latest
-from stepsafe.tasks.inputs.fetch import open_source
+from stepsafe.tasks.inputs.fetch import Source, open_source
 from stepsafe.tasks.transfer import trees
-from stepsafe.tasks.transfer.foreign import Incomplete, read_json
-from stepsafe.tasks.transfer.layouts import Foreign, find_checkpoint
+from stepsafe.tasks.transfer.foreign import Incomplete, read_file, read_json, read_orbax
+from stepsafe.tasks.transfer.trees import recorded_step
 
 logger = logging.getLogger(__name__)
+
+# In order of preference, where one state was saved in several formats.
+_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".msgpack", ".pkl", ".pickle", ".tar")
+_NUMBERED = [re.compile(rf"(?:^|[^a-z]){word}[-_=]?(\d+)") for word in ("(?:step|iter)s?", "(?:checkpoint|ckpt)")]
+_ENDS_IN_NUMBER = re.compile(r"(?:^|[-_=])(\d+)$")
+_TEMPORARY = re.compile(r"(?:^|[-_.])(tmp|temp|partial|part)(?:$|[-_.\d])")
+_WEIGHTS_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "flax_model", "adapter_model")
+_SHARD = re.compile(r"-\d{5}-of-\d{5}")
+# What each writer saves last.
+_FINISHING_FILES = ("trainer_state.json", "random_states_0.pkl", "commit_success.txt")
+# The Trainer pickles its arguments here. Nothing resumes from them.
+_SKIPPED = ("training_args",)
 
 # Run and the recipes give these keys of the metadata a meaning.
 _RESERVED = ("run", "trainable", "pipeline", "lora")
 _STAGING_BYTES = 256 << 20
 _NO_JOURNAL = "a journal of the denoiser's outputs, so it can be shown and exported but not resumed"
+
+
+@dataclass
+class Foreign:
+    source: Source
+    layout: str
+    state: Any
+    metadata: dict[str, Any] = field(default_factory=dict)
+    step: int = 0
+
+
+def find_checkpoint(source: Source, step: int | None = None) -> Foreign:
+    """The given step, or else the highest one that is complete."""
+    candidates = _candidates(source)
+    problems: list[str] = []
+    for found in _readable(candidates, step, problems):
+        if step in (None, found.step):
+            for problem in problems:
+                logger.warning("Skipped a checkpoint: %s.", problem)
+            return found
+    if problems:
+        raise BadInput(f"Nothing complete to import from {source}:{some_lines(problems)}")
+    numbers = sorted({number for number, _ in candidates if number is not None})
+    raise BadInput(f"{source} has no step {step}." + (f" It has {', '.join(map(str, numbers))}." if numbers else ""))
+
+
+def _readable(candidates: list[tuple[int | None, Source]], step: int | None, problems: list[str]) -> Iterator[Foreign]:
+    """Highest first, reading no more than it takes to know that."""
+
+    def attempt(number: int | None, source: Source, earlier: Source | None = None) -> list[Foreign]:
+        try:
+            return [_read(source, number, earlier)]
+        except Incomplete as error:
+            problems.append(str(error))
+            return []
+
+    numbered = sorted(((n, source) for n, source in candidates if n is not None), key=lambda pair: -pair[0])
+    for number in {n for n, _ in numbered} & ({step} if step is not None else {n for n, _ in numbered[:1]}):
+        if len(same := [source.name for n, source in numbered if n == number]) > 1:
+            raise BadInput(f"Several checkpoints have the number {number}: {', '.join(same)}. Give the path of one.")
+    unnumbered = [found for number, source in candidates if number is None for found in attempt(None, source)]
+    earlier = [source for _, source in numbered[1:]] + [None]
+    # A name may count epochs or saves, so a step that no name has is looked for inside the files.
+    named = any(number == step for number, _ in numbered)
+    for (number, source), before in zip(numbered, earlier, strict=False):
+        if not named or number == step:
+            for found in attempt(number, source, before):
+                yield from sorted([found, *unnumbered], key=lambda found: -found.step)
+    yield from unnumbered
+
+
+def _candidates(source: Source) -> list[tuple[int | None, Source]]:
+    """Each thing that may be a checkpoint, with the number in its name."""
+    if not source.is_folder or _has_marker(source):
+        return [(_number(source), source)]
+    children = [child for child in source.children.values() if not _TEMPORARY.search(child.name.lower())]
+    numbered = [(_number(child), child) for child in children if _may_be_numbered_checkpoint(child)]
+    last = [(None, child) for child in children if child.name in ("last.ckpt", "last.pt", "latest.pt", "latest.pth")]
+    if numbered:
+        return [*numbered, *last]
+    if "checkpoints" in source.children:
+        return _candidates(source.children["checkpoints"])
+    files = _state_files(source)
+    if "model_index.json" in source.children or files.keys() & _WEIGHTS_STEMS:
+        return [(_number(source), source)]
+    if len(files) > 1 and not last and _number(source) is None:
+        names = ", ".join(parts[0].name for parts in files.values())
+        raise BadInput(f"{source} holds several files with no step in their names: {names}. Give the path of one.")
+    if not files and not any(_is_orbax(child) or _state_files(child) for child in children[:20] if _number(source)):
+        raise BadInput(f"{source} holds no checkpoint. Give a checkpoint file, or the folder that holds numbered ones.")
+    return [*last] or [(_number(source), next(iter(files.values()))[0] if len(files) == 1 else source)]
+
+
+def _split(name: str) -> tuple[str, str]:
+    suffix = next((suffix for suffix in _SUFFIXES if name.lower().endswith(suffix)), "")
+    return name[: len(name) - len(suffix)], suffix
+
+
+def _number(source: Source) -> int | None:
+    stem = _split(source.name)[0].lower()
+    matches = (pattern.search(stem) for pattern in _NUMBERED)
+    match = next(filter(None, matches), None)
+    if match is None and not _SHARD.search(stem) and (stem.isdigit() or not source.is_folder):
+        match = _ENDS_IN_NUMBER.search(stem)
+    return int(match[1]) if match else None
+
+
+def _may_be_numbered_checkpoint(source: Source) -> bool:
+    return _number(source) is not None and (source.is_folder or "." not in source.name or bool(_split(source.name)[1]))
+
+
+def _is_orbax(source: Source) -> bool:
+    return "_METADATA" in source.children
+
+
+def _has_marker(folder: Source) -> bool:
+    """A Trainer's output folder has trainer_state.json too, above its checkpoints."""
+    own = ("_METADATA", "_CHECKPOINT_METADATA", "random_states_0.pkl", "optimizer.bin", "optimizer.pt")
+    return any(name in folder.children for name in own)
+
+
+def _state_files(folder: Source) -> dict[str, list[Source]]:
+    """The files that hold each state, by its name. Large models are split over several."""
+    found: dict[str, list[Source]] = {}
+    for suffix in _SUFFIXES:
+        group: dict[str, list[Source]] = {}
+        for child in folder.children.values():
+            stem, own_suffix = _split(child.name)
+            if own_suffix == suffix and not child.is_folder and stem not in _SKIPPED:
+                group.setdefault(_SHARD.sub("", stem), []).append(child)
+        found = group | found
+    # Hub repositories keep the same weights in several formats and precisions.
+    weights = next((stem for stem in _WEIGHTS_STEMS if stem in found), None)
+    return {stem: files for stem, files in found.items() if stem == weights or not (weights and _is_weights(stem))}
+
+
+def _is_weights(stem: str) -> bool:
+    return stem.partition(".")[0] in _WEIGHTS_STEMS
+
+
+def _read(source: Source, number: int | None, earlier: Source | None) -> Foreign:
+    found = _read_folder(source, earlier) if source.is_folder else _read_single_file(source)
+    if not isinstance(found.state, dict):
+        found.state = {"state": found.state}
+    # Accelerate's own names, checkpoint_N, count saves.
+    counts_saves = found.layout == "accelerate" and source.name.startswith("checkpoint_")
+    if number is None and re.fullmatch("[0-9]{1,18}", str(found.metadata.get("step"))):
+        number = int(found.metadata["step"])  # as in the header of an export
+    found.step = recorded_step(found.state, None if counts_saves else number)
+    return found
+
+
+def _read_single_file(source: Source) -> Foreign:
+    found = Foreign(source, *read_file(source))
+    keys = found.state.keys() if isinstance(found.state, dict) else set()
+    if found.layout == "safetensors":
+        return found
+    if "pytorch-lightning_version" in keys:
+        found.layout = "lightning"
+    elif {"completed_step", "resume_step_index", "state"} <= keys:
+        if f"{_split(source.name)[0]}.json" not in source.parent.children:
+            raise Incomplete(f"{source} has no .json beside it")
+        found.layout, found.metadata = "denoise-steps", found.state.get("metadata") or {}
+    return found
+
+
+def _read_folder(folder: Source, earlier: Source | None) -> Foreign:
+    expected = {name for name in _FINISHING_FILES if earlier and name in earlier.children}
+    if "optimizer.bin" in folder.children and "training_args.bin" not in folder.children:
+        expected.add("random_states_0.pkl")
+    if "optimizer.pt" in folder.children and "training_args.bin" in folder.children:
+        expected.add("trainer_state.json")
+    if missing := sorted(expected - folder.children.keys()):
+        raise Incomplete(f"{folder} lacks {missing[0]}, which is written last")
+    if _is_orbax(folder):
+        return Foreign(folder, "flax-orbax", read_orbax(folder))
+    if items := {name: read_orbax(child) for name, child in folder.children.items() if _is_orbax(child)}:
+        return Foreign(folder, "flax-orbax", items["default"] if items.keys() == {"default"} else items)
+    state = _read_states(folder)
+    if not state:
+        raise Incomplete(f"{folder} holds no weights")
+    if "trainer_state.json" in folder.children:
+        return Foreign(folder, "trainer", state | {"trainer_state": read_json(folder.children["trainer_state.json"])})
+    return Foreign(folder, "accelerate" if "random_states_0" in state else "weights", state)
+
+
+def _read_states(folder: Source) -> dict[str, Any]:
+    """The folder's own weights are `model`, a subfolder's take its name, and other files keep theirs."""
+    state = {"model" if _is_weights(stem) else stem: _join(files) for stem, files in _state_files(folder).items()}
+    for name, child in folder.children.items():
+        for stem, files in _state_files(child).items():
+            if _is_weights(stem):
+                state[name] = _join(files)
+    return state
+
+
+def _join(shards: list[Source]) -> Any:
+    count = re.search(r"-of-(\d{5})", shards[0].name)
+    if count is None:
+        return read_file(shards[0])[1]
+    if len(shards) != int(count[1]):
+        raise Incomplete(f"{shards[0].parent} has {len(shards)} of {int(count[1])} shards")
+    return {key: value for shard in shards for key, value in read_file(shard)[1].items()}
 
 
 def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str, Any]:

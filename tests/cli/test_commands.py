@@ -13,7 +13,8 @@ import torch
 
 from stepsafe import Paused, Superseded
 from stepsafe.cli import build_app
-from stepsafe.storage import CheckpointStore, attempt_records, attempts, pins
+from stepsafe.storage import CheckpointStore, attempts, collector
+from stepsafe.storage import status as attempt_records
 from stepsafe.storage.attempts import Attempt, request_stop, set_goal
 from stepsafe.storage.job import Job
 from tests.storage.helpers import damage, save_steps, state_of
@@ -195,7 +196,7 @@ def test_gc_gives_reasons_and_a_dry_run_removes_nothing(any_url):
 
 def hold_and_die(url):
     store = CheckpointStore(url)
-    with pins.pinned(store, store.history()[0]):
+    with collector.pinned(store.stream(), store.history()[0]):
         os._exit(0)
 
 

@@ -3,8 +3,7 @@
 import pytest
 
 from stepsafe import BadInput
-from stepsafe.storage.cadence import LONGEST_INTERVAL, Cadence
-from stepsafe.storage.stats import SaveStats
+from stepsafe.storage.cadence import LONGEST_INTERVAL, Cadence, SaveStats
 from stepsafe.tasks.specs.job_file import load_job
 
 

@@ -12,8 +12,7 @@ import torch
 
 from stepsafe import BadInput, StepsafeError
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.claim import Claim
-from stepsafe.storage.committer import Commit, Committer
+from stepsafe.storage.committer import Claim, Commit, Committer
 from stepsafe.storage.format.history import Entry
 from stepsafe.storage.format.manifest import LARGEST_FILE, Contents
 from stepsafe.storage.format.retention import Best, Retention

@@ -12,7 +12,7 @@ import torch
 
 from stepsafe import Superseded
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.garbage import collect_garbage
+from stepsafe.storage.collector import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.verification import verify_job
 from tests.storage.helpers import assert_same, intercept, save_steps, state_of, unnamed_files

@@ -7,8 +7,8 @@ import torch
 
 from stepsafe import CorruptCheckpoint, NewerFormat
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.collector import collect_garbage
 from stepsafe.storage.format import sealed
-from stepsafe.storage.garbage import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.verification import verify_job
 from tests.storage.helpers import CONSTANT, assert_same, damage, flip_bit, paths_of, save_steps, state_of

@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from stepsafe import BadInput, CorruptCheckpoint, JobChanged, Superseded
-from stepsafe.storage import CheckpointStore, pins
-from stepsafe.storage.garbage import collect_garbage
+from stepsafe.storage import CheckpointStore, collector
+from stepsafe.storage.collector import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.tensors import loading
 from tests.storage.helpers import assert_same, flip_bit, intercept, state_of
@@ -135,7 +135,7 @@ class Store(RuleBasedStateMachine):
         def pin(store):
             if history := store.history():
                 with contextlib.suppress(BadInput):
-                    pins.pin(store.stream(), entry := history[which % len(history)])
+                    collector.pin(store.stream(), entry := history[which % len(history)])
                     self.pinned.add(entry)
 
         def be_refused(store):

@@ -11,9 +11,8 @@ from stepsafe.storage import CheckpointStore, mirror
 from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
-from stepsafe.storage.mirror import mirror_job, restore_if_lost
+from stepsafe.storage.mirror import Update, mirror_job, restore_if_lost
 from stepsafe.storage.status import job_status
-from stepsafe.tasks.transfer.replica import Update
 from tests.support.command import invoke
 from tests.support.processes import start, wait_until
 from tests.tasks.recipes.helpers import outcome

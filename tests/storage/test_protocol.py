@@ -6,8 +6,8 @@ import stat
 import pytest
 
 from stepsafe import BadInput, CorruptCheckpoint, JobChanged, Superseded
-from stepsafe.storage import CheckpointStore, pins
-from stepsafe.storage.garbage import collect_garbage
+from stepsafe.storage import CheckpointStore, collector
+from stepsafe.storage.collector import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.removal import remove_job
 from stepsafe.storage.verification import verify_job
@@ -63,7 +63,7 @@ def test_claim_nothing_but_a_writer_claims(url):
         writer.save(1, state_of(1)).result()
         other = CheckpointStore(url)
         other.load()
-        pins.pin(other.stream(), other.history()[0])
+        collector.pin(other.stream(), other.history()[0])
         collect_garbage(Job(url))
         verify_job(Job(url))
         with pytest.raises(JobChanged):
@@ -191,8 +191,8 @@ def test_collect_keeps_two_unless_asked_for_one(url):
 def test_pin_each_holder_has_its_own(url):
     store = save_steps(url, [1])
     (entry,) = store.history()
-    with pins.pinned(store, entry):
-        with pins.pinned(store, entry):
+    with collector.pinned(store.stream(), entry):
+        with collector.pinned(store.stream(), entry):
             pass
         assert save_steps(url, [2, 3], keep_last=1).steps() == [1, 3]
     assert save_steps(url, [4], keep_last=1).steps() == [4]
@@ -201,7 +201,7 @@ def test_pin_each_holder_has_its_own(url):
 
 def test_pin_placed_before_the_mark_saves_the_checkpoint(url):
     store, other = save_steps(url, [1]), CheckpointStore(url)
-    once(store, "publish", ".drop", before=lambda: pins.pin(other.stream(), other.history()[0]))
+    once(store, "publish", ".drop", before=lambda: collector.pin(other.stream(), other.history()[0]))
     assert save_steps(store, [2], keep_last=1).steps() == [1, 2]
     assert_same(store.load(1).state, state_of(1))
 
@@ -211,7 +211,7 @@ def test_pin_placed_after_the_mark_fails(url):
 
     def too_late():
         with pytest.raises(BadInput, match="just been collected"):
-            pins.pin(other.stream(), other.history()[0])
+            collector.pin(other.stream(), other.history()[0])
 
     tried = once(store, "delete", "/manifests/", before=too_late)
     assert save_steps(store, [2], keep_last=1).steps() == [2]

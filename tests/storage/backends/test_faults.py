@@ -12,7 +12,7 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.backends import s3 as s3_files
 from stepsafe.storage.backends.files import TRIES
-from stepsafe.storage.garbage import collect_garbage
+from stepsafe.storage.collector import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.verification import verify_job
 from tests.storage.helpers import assert_same, once, save_steps, state_of

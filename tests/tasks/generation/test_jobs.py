@@ -20,7 +20,7 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from stepsafe.tasks.generation import child
 from stepsafe.tasks.generation.job import plan_generation
-from stepsafe.tasks.generation.sources import locate
+from stepsafe.tasks.generation.loading import locate
 from tests.support import tiny
 from tests.support.command import invoke
 from tests.tasks.generation.jobs import Jobs
@@ -146,7 +146,7 @@ def test_an_output_lost_with_its_checkpoint_is_generated_again(ddpm_jobs):
     assert (ddpm_jobs.files(), steps_computed(ddpm_jobs)) == (files, [12, 4])
 
 
-@pytest.mark.parametrize("dies_in", ["stepsafe.storage.writer.Writer.forget_earlier", f"{child.__name__}.mark_done"])
+@pytest.mark.parametrize("dies_in", ["stepsafe.storage.store.Writer.forget_earlier", f"{child.__name__}.mark_done"])
 def test_a_death_after_the_outputs_were_committed_costs_no_step(dies_in, ddpm_jobs, monkeypatch):
     def die(*_):
         raise RuntimeError("killed")

@@ -6,11 +6,10 @@ import pytest
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
-from stepsafe.tasks.budget import limits_for, next_time_of_day
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.specs.base import BudgetSpec
-from stepsafe.tasks.stopping import Limits
+from stepsafe.tasks.stopping import Limits, limits_for, next_time_of_day
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from stepsafe.storage.backends.files import Files
 from stepsafe.storage.job import Job
 from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.progress import listening
-from stepsafe.tasks.specs.recipes import BUILT_IN
+from stepsafe.tasks.specs.train import BUILT_IN
 from stepsafe.tasks.transfer.trees import leaves
 from tests.support import tiny
 

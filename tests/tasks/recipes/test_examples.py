@@ -73,7 +73,7 @@ def test_the_examples_are_valid(name, tmp_path, monkeypatch):
 
 
 def test_the_docs_list_every_parameter():
-    from stepsafe.tasks.specs.recipes import BUILT_IN
+    from stepsafe.tasks.specs.train import BUILT_IN
 
     names = {name for recipe in BUILT_IN.values() for name in recipe.parameters.model_fields}
     assert [name for name in names if f"`{name}`" not in DOCS] == []

@@ -12,7 +12,7 @@ from torch.optim.swa_utils import AveragedModel
 import stepsafe
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends import open_files
-from stepsafe.tasks.generation.trained import trained_model
+from stepsafe.tasks.generation.loading import trained_model
 from tests.support import tiny
 from tests.support.command import invoke
 from tests.tasks.recipes.helpers import attempt, parameters_for

@@ -15,7 +15,7 @@ from stepsafe.storage.backends import open_files
 from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import AttemptFailed
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
-from stepsafe.tasks.specs.recipe_parameters import DiffusionParameters
+from stepsafe.tasks.specs.train import DiffusionParameters
 
 
 def png(colour):

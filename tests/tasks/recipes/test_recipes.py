@@ -12,9 +12,9 @@ from PIL import Image
 from stepsafe import BadInput, JobChanged, Paused
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
-from stepsafe.tasks.recipes.families import FAMILIES
 from stepsafe.tasks.recipes.fit import rate_factor
-from stepsafe.tasks.specs.recipe_parameters import DiffusionParameters
+from stepsafe.tasks.recipes.lora import FAMILIES
+from stepsafe.tasks.specs.train import DiffusionParameters
 from tests.support import tiny
 from tests.support.command import invoke
 from tests.tasks.recipes.helpers import TINY_UNET, attempt, parameters_for, write_images

@@ -20,7 +20,7 @@ from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from stepsafe.tasks.progress import listening
-from stepsafe.tasks.replay import playback
+from stepsafe.tasks.replay import calls
 from tests.support import tiny, tiny_media
 from tests.support.command import ROOT
 from tests.support.processes import start, wait_until
@@ -341,8 +341,8 @@ def test_a_manifest_does_not_grow_with_the_steps(tmp_path):
 
 
 def move_elsewhere(monkeypatch):
-    here = playback.environment_of
-    monkeypatch.setattr(playback, "environment_of", lambda device: {**here(device), "device": "another GPU"})
+    here = calls.environment_of
+    monkeypatch.setattr(calls, "environment_of", lambda device: {**here(device), "device": "another GPU"})
 
 
 def nudged(amount):

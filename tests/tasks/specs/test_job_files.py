@@ -7,8 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.specs.documents import MAX_BYTES, Malformed, parse_yaml, read_document
-from stepsafe.tasks.specs.job_file import load_job
+from stepsafe.tasks.specs.job_file import MAX_BYTES, Malformed, load_job, parse_yaml, read_document
 from stepsafe.tasks.specs.templates import job_schema
 from tests.support.command import ROOT, invoke
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.generation import prompt_files
-from stepsafe.tasks.generation.prompt_files import read_prompts
+from stepsafe.tasks.specs import rows as prompt_files
+from stepsafe.tasks.specs.rows import read_prompts
 
 ROWS = [
     {"prompt": "a café, at dusk", "seed": 7, "guidance_scale": 7.5},

@@ -7,8 +7,7 @@ import shlex
 import pytest
 
 from stepsafe.storage import CheckpointStore
-from stepsafe.tasks.specs.documents import parse_yaml
-from stepsafe.tasks.specs.job_file import validate
+from stepsafe.tasks.specs.job_file import parse_yaml, validate
 from stepsafe.tasks.specs.train import TrainJob
 from tests.support.command import ROOT, invoke
 from tests.support.ranks import on_ranks

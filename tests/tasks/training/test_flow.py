@@ -166,7 +166,7 @@ def test_no_rank_outlives_its_supervisor(tmp_path, url):
 @pytest.mark.e2e
 def test_two_torchrun_nodes_are_exact_after_a_kill(tmp_path, url):
     on_ranks(2, train, tmp_path / "unbroken")
-    script = f"from tests.tasks.training.loops import train; import sys; train({str(url)!r}, fault=('kill', int(sys.argv[1]), 1))"
+    script = f"import sys, {train.__module__} as loops; loops.train({str(url)!r}, fault=('kill', int(sys.argv[1]), 1))"
 
     def both_nodes(kill_at):
         meeting = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={tmp_path}/meet{kill_at}"]

@@ -11,8 +11,8 @@ from torch import nn
 
 import stepsafe
 from stepsafe.storage import CheckpointStore
+from stepsafe.tasks.process.supervisor import through_torchrun
 from stepsafe.tasks.rng import capture_generators, restore_generators
-from stepsafe.tasks.training.launcher import through_torchrun
 from tests.support.command import ROOT
 from tests.tasks.training.loops import result
 

@@ -56,7 +56,7 @@ def deploy_job(client: SyncPrefectClient, spec: JobSpec, options: Options) -> De
     """Everything is checked before anything is created, and what is already right is left alone."""
     windows, schedule = recovery.Windows.from_environment(), _schedule(options)
     notified = _notification_block(client, options.notify) if options.notify else None
-    given = supplies.Supplies(secrets=dict(options.secrets), credentials=options.credentials)
+    given = supplies.DeploymentInputs(secrets=dict(options.secrets), credentials=options.credentials)
     given.child_environment(client)
     given.unlock_store(client)
     pool = pools.find_pool(client, options.pool)
@@ -77,12 +77,12 @@ def deploy_job(client: SyncPrefectClient, spec: JobSpec, options: Options) -> De
     )
     changes = [recovery.install(client, automation) for automation in recovery.recovery_automations(windows)]
     changes.append(_apply_rescue(client, pool, options, windows).changed)
-    shared: dict[str, Any] = {"pool": pool, "parameters": parameters, "tags": [recovery.TAG]}
+    common: dict[str, Any] = {"pool": pool, "parameters": parameters, "tags": [recovery.TAG]}
     if parameters["job"].get("resources", {}).get("workers", 1) > 1:
-        workers = _apply(client, flow, f"{spec.name}.workers", variables=variables, schedule=None, **shared)
+        workers = _apply(client, flow, f"{spec.name}.workers", variables=variables, schedule=None, **common)
         changes.append(workers.changed)
         variables = _without_gpu(pool, _with_environment(variables, {"STEPSAFE_WORKER_DEPLOYMENT": workers.name}))
-    main = _apply(client, flow, spec.name, variables=variables, schedule=schedule, **shared)
+    main = _apply(client, flow, spec.name, variables=variables, schedule=schedule, **common)
     changes += [main.changed, recovery.set_notification(client, name, main.id, notified)]
     return Deployed(main.id, name, any(changes))
 
@@ -115,11 +115,11 @@ def _notifies(schema: Any) -> bool:
 
 def _job_parameter(spec: JobSpec, timezone: str | None) -> dict[str, Any]:
     """The job as it must read on a machine with another working folder, environment and clock."""
-    job = spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
-    job["store"] = spec.store
+    parameter = spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
+    parameter["store"] = spec.store
     if timezone and spec.budget.stop_at and " " not in spec.budget.stop_at:
-        job["budget"]["stop_at"] += f" {timezone}"
-    return job
+        parameter["budget"]["stop_at"] += f" {timezone}"
+    return parameter
 
 
 def _check_job(spec: JobSpec, remote: bool) -> None:
@@ -132,7 +132,7 @@ def _check_job(spec: JobSpec, remote: bool) -> None:
         logger.warning("The job could not be checked from this machine: %s", error)
 
 
-def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, job: dict[str, Any]) -> None:
+def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, parameter: dict[str, Any]) -> None:
     if not pools.is_remote(client, pool):
         return
     if "://" not in spec.store or spec.store.startswith("file://"):
@@ -142,7 +142,7 @@ def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, job: dict[st
             spec.store,
             pool.name,
         )
-    inputs = {key: value for key, value in job.items() if key != "store" and key not in supplies.code_files(spec)}
+    inputs = {key: value for key, value in parameter.items() if key != "store" and key not in supplies.code_files(spec)}
     for path in sorted(set(_local_paths(inputs))):
         logger.warning("%s is on this machine. Workers need it at the same path, or name a URL in its place.", path)
 

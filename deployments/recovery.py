@@ -13,7 +13,7 @@ from prefect.client.schemas.objects import StateType
 from prefect.events.actions import ChangeFlowRunState, SendNotification
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
-from stepsafe.flows.flow_run import MOST_FRUITLESS_RESTARTS
+from stepsafe.flows.flow_run import MOST_RESTARTS_WITHOUT_PROGRESS
 from stepsafe.storage.errors import BadInput
 
 TAG = "stepsafe"
@@ -74,7 +74,7 @@ def recovery_automations(windows: Windows) -> list[AutomationCore]:
             within=timedelta(seconds=windows.restart),
         ),
         _give_up("crashes at start-up", "crashed", MOST_START_UP_CRASHES, {"prefect.state-message": _NOT_KILLED}),
-        _give_up("is killed at start-up", "was killed", MOST_FRUITLESS_RESTARTS, {}),
+        _give_up("is killed at start-up", "was killed", MOST_RESTARTS_WITHOUT_PROGRESS, {}),
     ]
 
 

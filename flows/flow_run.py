@@ -30,12 +30,12 @@ from prefect.exceptions import Abort, MissingContextError, PrefectException
 from prefect.runtime import flow_run as current_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
-from stepsafe.flows.supplies import Supplies
+from stepsafe.flows.supplies import DeploymentInputs
 from stepsafe.flows.ui import live_view
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.process.runner import Outcome, Runner, Tries
+from stepsafe.tasks.process.runner import Outcome, Retries, Runner
 from stepsafe.tasks.progress import logging_to
 from stepsafe.tasks.specs.base import JobSpec
 
@@ -49,7 +49,7 @@ J = TypeVar("J", bound=JobSpec)
 FlowResult = Outcome | State[Any]
 
 # Nothing tells a preemption from a container that runs out of memory, so even kills need some bound.
-MOST_FRUITLESS_RESTARTS = 25
+MOST_RESTARTS_WITHOUT_PROGRESS = 25
 
 _PROGRESS_LABEL = "stepsafe.steps-since-start"
 API_ERRORS = (httpx.HTTPError, PrefectException)
@@ -73,8 +73,8 @@ class RunLog(logging.Handler):
 
 
 class PrefectRunner(Runner):
-    def run(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
-        tries = Tries(self, name, work, job, retries)
+    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
+        tries = Retries(self, name, work, job, retries)
         # The result stays here: Prefect would walk all through it, and the store is what says that work is done.
         results: list[T] = []
         errors: list[Exception] = []
@@ -87,7 +87,7 @@ class PrefectRunner(Runner):
                 return Completed(name="Stopped", message=str(error))
             except StepsafeError as error:
                 errors.append(error)
-                if error.retryable and not tries.fruitless:
+                if error.retryable and not tries.failures_in_a_row:
                     task.retries = len(errors) + retries  # a try that made progress renews the allowance
                 return Failed(message=str(error), data=error)  # returned, since a raised one is logged as a traceback
             except Exception as error:
@@ -116,14 +116,14 @@ def run_name() -> str:
     return f"{current_run.get_flow_name()} {job['name'] if isinstance(job, dict) else job.name}"
 
 
-def run_as_flow(work: Callable[[J, Runner], Outcome], job: J) -> FlowResult:
+def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J) -> FlowResult:
     """The body of a flow. Errors are returned as states, since Prefect logs a raised one as a traceback."""
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
     run = context.flow_run.model_copy()
     try:
-        outcome = _perform(work, job, run)
+        outcome = _perform(work, spec, run)
     except StepsafeError as error:
         state = _state_for(error)
         return _give_way(run, must_be_running=state.is_crashed() or state.is_cancelled()) or state
@@ -146,11 +146,11 @@ def outcome_of(state: State[Any]) -> Outcome:
     return result
 
 
-def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outcome:
-    supplies = Supplies.of_this_run()
+def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun) -> Outcome:
+    inputs = DeploymentInputs.of_this_run()
     try:
         with get_client(sync_client=True) as client:
-            credentials, secrets = supplies.unlock_store(client), supplies.child_environment(client)
+            credentials, secrets = inputs.unlock_store(client), inputs.child_environment(client)
     except httpx.HTTPError as error:
         is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
         raise (JobFailed if is_refusal else AttemptFailed)(f"The run's blocks could not be read: {error}") from None
@@ -159,13 +159,13 @@ def _perform(work: Callable[[J, Runner], Outcome], job: J, run: FlowRun) -> Outc
         if run.deployment_id is not None:
             _release_held_events(run)
             _require_lasting_store(run)
-            _bound_restarts(run, Job(job.url))
-        job = supplies.with_code(job, Path(folder))
+            _bound_restarts(run, Job(spec.url))
+        spec = inputs.with_code(spec, Path(folder))
         while True:
             runner = PrefectRunner(str(run.id), secrets)
             try:
-                with live_view(run, job.url, on_cancel=runner.stop) as view, runner:
-                    outcome = work(job, runner)
+                with live_view(run, spec.url, on_cancel=runner.stop) as view, runner:
+                    outcome = work(spec, runner)
                     view.pictures = outcome.pictures
                 get_run_logger().info("%s", outcome.message)
                 return outcome
@@ -199,14 +199,14 @@ def _bound_restarts(run: FlowRun, job: Job) -> None:
         return
     steps = committed_steps(job)
     seen, _, since = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")
-    spent = seen == str(steps) and run.run_count - int(since) >= MOST_FRUITLESS_RESTARTS
+    spent = seen == str(steps) and run.run_count - int(since) >= MOST_RESTARTS_WITHOUT_PROGRESS
     if spent or seen != str(steps):
         with suppress(*API_ERRORS), get_client(sync_client=True) as client:
             client.update_flow_run_labels(run.id, {_PROGRESS_LABEL: f"{steps}@{run.run_count}"})
     if spent:
         raise JobFailed(
-            f"The run was restarted {MOST_FRUITLESS_RESTARTS} times in a row without saving a step, so it has stopped. "
-            "Give it more memory or a machine that lasts longer, or save more often. Then press Retry."
+            f"The run was restarted {MOST_RESTARTS_WITHOUT_PROGRESS} times in a row without saving a step, so it has "
+            "stopped. Give it more memory or a machine that lasts longer, or save more often. Then press Retry."
         )
 
 

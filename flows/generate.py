@@ -127,7 +127,7 @@ def generate(job: GenerateJob, share: Share | None = None) -> FlowResult:
     return run_as_flow(_run_or_spread, job)
 
 
-def _run_or_spread(job: GenerateJob, runner: Runner) -> Outcome:
-    deployment, workers = os.environ.get("STEPSAFE_WORKER_DEPLOYMENT"), job.resources.workers
+def _run_or_spread(spec: GenerateJob, runner: Runner) -> Outcome:
+    deployment, workers = os.environ.get("STEPSAFE_WORKER_DEPLOYMENT"), spec.resources.workers
     # This run has been given no GPU, even if its parameters now ask for one worker.
-    return run_generation(job, runner, partial(spread, deployment, workers, runner) if deployment else None)
+    return run_generation(spec, runner, partial(spread, deployment, workers, runner) if deployment else None)

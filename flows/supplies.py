@@ -145,7 +145,7 @@ def code_files(spec: JobSpec) -> dict[str, tuple[Path, str]]:
     return {field: (Path(file), function) for field, (file, _, function) in named.items() if file.endswith(".py")}
 
 
-class Supplies(BaseModel):
+class DeploymentInputs(BaseModel):
     code: dict[str, ShippedCode] = {}
     secrets: dict[str, str] = {}
     """The block for each of the child's environment variables."""

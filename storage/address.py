@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
-from stepsafe.storage.status import batch_stream, standing, step_streams
+from stepsafe.storage.status import batch_stream, progress_of, step_streams
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import MAIN
 
@@ -20,7 +20,7 @@ def parse_address(address: str) -> tuple[str, int | None]:
     return (match[1], int(match[2])) if match else (address, None)
 
 
-def select_store(job: Job, batch: int | None = None) -> CheckpointStore:
+def select_stream(job: Job, batch: int | None = None) -> CheckpointStore:
     """A generation job has a stream for each batch. By default it is the one in progress, or else the last."""
     streams = step_streams(job)
     if batch is not None:
@@ -29,16 +29,16 @@ def select_store(job: Job, batch: int | None = None) -> CheckpointStore:
     elif not streams or MAIN in streams:
         name = MAIN
     else:
-        name = newest[0].name if (newest := standing(job).newest) else streams[-1]
+        name = newest[0].name if (newest := progress_of(job).newest) else streams[-1]
     return CheckpointStore(job, stream=name)
 
 
-def select_checkpoint(address: str, batch: int | None = None) -> tuple[CheckpointStore, Entry]:
+def select_checkpoint(address: str, batch: int | None = None) -> tuple[CheckpointStore, CheckpointId]:
     """`JOB@STEP`, or the newest checkpoint of `JOB` whose manifest verifies. No tensor is read."""
     url, step = parse_address(address)
-    store = select_store(Job(url), batch)
-    stream = store.stream()
+    checkpoints = select_stream(Job(url), batch)
+    stream = checkpoints.stream()
     found = stream.newest(lambda entry: (entry, stream.manifest(entry)), step)
     if found is None:
-        raise BadInput(f"{store.url} has no checkpoint yet. `stepsafe status` shows how far it is.")
-    return store, found[0]
+        raise BadInput(f"{checkpoints.url} has no checkpoint yet. `stepsafe status` shows how far it is.")
+    return checkpoints, found[0]

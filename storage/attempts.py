@@ -25,7 +25,7 @@ _STOP = "stop"
 def set_goal(job: Job, total_steps: int | None, batches: int | None = None) -> None:
     """Say how much work the job has. With `batches`, it is finished once that many are done."""
     goal = {"total_steps": total_steps, "batches": batches}
-    if job.records.hint(GOAL) != goal:
+    if job.records.get_or_ignore(GOAL) != goal:
         job.records.put(GOAL, goal)
 
 
@@ -67,7 +67,7 @@ class Attempt:
             if job.records.create(record_name(record.number), asdict(record)):
                 break
         for other in read_attempts(job, settle=False):
-            if other.number < record.number and other.running and other.shares_work_with(record):
+            if other.number < record.number and other.running and other.overlaps(record):
                 where = f"attempt {other.number}, process {other.process['pid']} on {other.process['host']}"
                 logger.warning(f"{job.url} is still running ({where}). Taking it over.")
         return cls(job, record)
@@ -84,7 +84,7 @@ class Attempt:
     def ensure_newest(self) -> None:
         """Raise Superseded if a later attempt has taken this one's work, which a claim would now take back."""
         for other in read_attempts(self._job, after=self._others_checked, settle=False):
-            if other.shares_work_with(self._record):
+            if other.overlaps(self._record):
                 raise Superseded(f"Attempt {other.number} has taken over {self._job.url}, so this one has stopped.")
             self._others_checked = other.number
 
@@ -120,7 +120,7 @@ class Attempt:
         try:
             job.ensure_is(job.require())
             job.records.put(record_name(self.number), asdict(replace(self._record, heard=time.time())))
-            self.stop_requested = (job.records.hint(_STOP) or {}).get("up_to", 0) >= self.number
+            self.stop_requested = (job.records.get_or_ignore(_STOP) or {}).get("up_to", 0) >= self.number
             if with_latest:
                 publish_latest(job)
         except StepsafeError as error:

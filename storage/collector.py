@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from stepsafe.storage.backends import on_hub
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreUnavailable
-from stepsafe.storage.format.history import Entry, Listing, Position, position_of
+from stepsafe.storage.format.history import CheckpointId, Listing, Position, position_of
 from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.format.retention import Reasons, Retention
 from stepsafe.storage.format.sealed import read_sealed, seal
@@ -28,7 +28,7 @@ _PIN, _MARK = "pin", "drop"
 _HELD = "held-"
 
 
-def pin(stream: Stream, entry: Entry, label: str = "") -> str:
+def pin(stream: Stream, entry: CheckpointId, label: str = "") -> str:
     """Pin a checkpoint, and return the pin's path."""
     path = _place(stream, entry, _PIN, label)
     if entry.position in _placed(stream, _MARK) or entry not in stream.listing().entries:
@@ -37,7 +37,7 @@ def pin(stream: Stream, entry: Entry, label: str = "") -> str:
     return path
 
 
-def unpin(stream: Stream, entry: Entry) -> int:
+def unpin(stream: Stream, entry: CheckpointId) -> int:
     """Remove every holder's pin, and count them."""
     paths = _placed(stream, _PIN).get(entry.position, [])
     stream.files.delete_all(paths)
@@ -45,7 +45,7 @@ def unpin(stream: Stream, entry: Entry) -> int:
 
 
 @contextlib.contextmanager
-def pinned(stream: Stream, entry: Entry, holder: str = "reader") -> Iterator[None]:
+def pinned(stream: Stream, entry: CheckpointId, holder: str = "reader") -> Iterator[None]:
     """Pin a checkpoint while reading it. Not in a read-only store, nor on the Hub, where each pin would be a commit."""
     path = None
     try:
@@ -76,7 +76,7 @@ def pinned_positions(stream: Stream) -> set[Position]:
     return set(_placed(stream, _PIN))
 
 
-def drop_unpinned(stream: Stream, entries: Sequence[Entry]) -> list[Entry]:
+def drop_unpinned(stream: Stream, entries: Sequence[CheckpointId]) -> list[CheckpointId]:
     """Delete the manifests that nobody has pinned, and return their entries."""
     held = pinned_positions(stream) if entries else set()
     marks = {entry: _place(stream, entry, _MARK) for entry in entries if entry.position not in held}
@@ -108,7 +108,7 @@ def abandoned_holds(stream: Stream) -> list[str]:
     return abandoned
 
 
-def _place(stream: Stream, entry: Entry, kind: str, label: str = "") -> str:
+def _place(stream: Stream, entry: CheckpointId, kind: str, label: str = "") -> str:
     """Each holder has a file of its own, so that none can take back another's."""
     path = f"{stream.pins}/{entry.position.name}.{label}{os.urandom(8).hex()}.{kind}"
     stream.files.publish(path, seal(this_process()))
@@ -134,36 +134,36 @@ class Collector:
     The head is a checkpoint that the caller has committed and fenced, or has verified.
     """
 
-    def __init__(self, stream: Stream, listing: Listing, head: Entry) -> None:
+    def __init__(self, stream: Stream, listing: Listing, head: CheckpointId) -> None:
         self._stream = stream
         self._head = head
         self._line = listing.line(head.position)
         self._present = list(listing.entries)
         # The checkpoints that may yet expire, or that hold a place which decides whether others do.
         self._undecided = [entry for entry in listing.entries if entry <= head]
-        self._known: dict[Entry, _Known | None] = {}
+        self._known: dict[CheckpointId, _Known | None] = {}
 
-    def advance(self, entry: Entry, manifest: Manifest) -> None:
+    def advance(self, entry: CheckpointId, manifest: Manifest) -> None:
         """Make the writer's latest commit the head."""
         if entry != self._head:
             self._present.append(entry)
             self._undecided.append(entry)
         self._head = entry
-        self._line[entry.attempt] = entry.sequence
+        self._line[entry.claim_number] = entry.sequence
         self._known[entry] = _Known(frozenset(manifest.contents.files), manifest.metrics)
 
-    def sound_history(self) -> list[Entry]:
-        on_line = (entry for entry in self._undecided if entry.sequence <= self._line.get(entry.attempt, -1))
+    def sound_history(self) -> list[CheckpointId]:
+        on_line = (entry for entry in self._undecided if entry.sequence <= self._line.get(entry.claim_number, -1))
         return [entry for entry in on_line if entry not in self._stream.damaged]
 
-    def metrics(self, entry: Entry) -> Mapping[str, float]:
+    def metrics(self, entry: CheckpointId) -> Mapping[str, float]:
         known = self._know(entry)
         return known.metrics if known else {}
 
     def reasons(self, retention: Retention) -> Reasons:
         return {self._head: "the newest", **retention.reasons(self.sound_history(), self.metrics)}
 
-    def expired(self, retention: Retention) -> list[Entry]:
+    def expired(self, retention: Retention) -> list[CheckpointId]:
         kept = self.reasons(retention)
         expired = [entry for entry in self._undecided if entry not in kept]
         for entry in expired:
@@ -180,7 +180,7 @@ class Collector:
         self._known = {entry: self._known[entry] for entry in self._undecided if entry in self._known}
         return names
 
-    def forget(self, dropped: Iterable[Entry]) -> set[str]:
+    def forget(self, dropped: Iterable[CheckpointId]) -> set[str]:
         names: set[str] = set()
         gone = set(dropped)
         for entry in gone:
@@ -201,9 +201,9 @@ class Collector:
             f"{stream.metrics}/{name}"
             for name in stream.files.list(stream.metrics)
             if (position := position_of(name))
-            and position.attempt < self._head.attempt
-            and position.sequence > self._line.get(position.attempt, -1)
-            and self._next_in_attempt(*position) is None
+            and position.claim_number < self._head.claim_number
+            and position.sequence > self._line.get(position.claim_number, -1)
+            and self._next_in_claim(*position) is None
         ]
         return [*self.unneeded(stream.files.list(stream.data)), *abandoned, *stale_marks(stream)]
 
@@ -213,17 +213,21 @@ class Collector:
             return True
         # A save shares files only with the one before it, so the manifests that name a file are an unbroken run.
         # If the next remaining one does not name it, none does.
-        witness = self._next_in_attempt(*written)
+        witness = self._next_in_claim(*written)
         if witness is None or witness.position == written:
             return witness is not None
         known = self._know(witness)
         return known is None or name in known.files
 
-    def _next_in_attempt(self, attempt: int, sequence: int) -> Entry | None:
-        index = bisect.bisect_left(self._present, (attempt, sequence))
-        return self._present[index] if index < len(self._present) and self._present[index].attempt == attempt else None
+    def _next_in_claim(self, claim_number: int, sequence: int) -> CheckpointId | None:
+        index = bisect.bisect_left(self._present, (claim_number, sequence))
+        return (
+            self._present[index]
+            if index < len(self._present) and self._present[index].claim_number == claim_number
+            else None
+        )
 
-    def _know(self, entry: Entry) -> _Known | None:
+    def _know(self, entry: CheckpointId) -> _Known | None:
         if entry not in self._known:
             try:
                 manifest = self._stream.manifest(entry)
@@ -298,7 +302,7 @@ def _collect_stream(stream: Stream, collection: Collection, dry_run: bool) -> No
         (collection.removed if entry in gone else collection.kept).append(verdict)
 
 
-def _verify_what_counts(stream: Stream, collector: Collector, retention: Retention, sound: set[Entry]) -> None:
+def _verify_what_counts(stream: Stream, collector: Collector, retention: Retention, sound: set[CheckpointId]) -> None:
     """A damaged checkpoint must not take one of the last or best places from a good one."""
     while not retention.keeps_everything:
         places = retention.contested(collector.sound_history(), collector.metrics)

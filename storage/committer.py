@@ -10,7 +10,7 @@ from typing import Any
 
 from stepsafe.storage.collector import Collector
 from stepsafe.storage.errors import CorruptCheckpoint, NewerFormat, StoreError, Superseded
-from stepsafe.storage.format.history import START, Entry, marker_name
+from stepsafe.storage.format.history import START, CheckpointId, marker_name
 from stepsafe.storage.format.manifest import Contents, Manifest
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.stream import Row, Stream, write_segment
@@ -21,18 +21,18 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Claim:
     stream: Stream
-    attempt: int
+    number: int
 
     @staticmethod
     def take(stream: Stream, skipping: int = 0) -> Claim:
         while True:
-            attempt = _highest(stream) + skipping + 1
-            if stream.files.create(f"{stream.claims}/{attempt:06d}", os.urandom(16).hex().encode()):
-                return Claim(stream, attempt)
+            number = _highest(stream) + skipping + 1
+            if stream.files.create(f"{stream.claims}/{number:06d}", os.urandom(16).hex().encode()):
+                return Claim(stream, number)
 
     def fence(self) -> None:
         """Raise Superseded unless this is still the highest claim on the same job."""
-        if _highest(self.stream) > self.attempt:
+        if _highest(self.stream) > self.number:
             raise Superseded(f"A newer attempt has taken over {self.stream.label}, so this one has stopped.")
         self.stream.job.ensure_is(self.stream.identity)
 
@@ -42,10 +42,10 @@ def _highest(stream: Stream) -> int:
 
 
 @dataclass(frozen=True)
-class Commit:
+class SaveRequest:
     """All of a save but its state, copied when `save` was called."""
 
-    entry: Entry
+    entry: CheckpointId
     metrics: dict[str, float]
     metadata: dict[str, Any]
     environment: dict[str, Any]
@@ -60,13 +60,13 @@ class Committer:
         self._claim = claim
         self._stream = claim.stream
         self._retention = retention
-        self._head: Entry | None = None
+        self._head: CheckpointId | None = None
         self._log: str | None = None
         self._collector: Collector | None = None
         self._unnamed: set[str] = set()
-        self._swept = claim.attempt == 1
+        self._swept = claim.number == 1
 
-    def branch(self, history: list[Entry]) -> None:
+    def branch(self, history: list[CheckpointId]) -> None:
         """Record where this attempt goes on from: the newest of `history` that is not known to be damaged."""
         for entry in reversed(history):
             if entry not in self._stream.damaged:
@@ -75,21 +75,21 @@ class Committer:
                     break
                 except CorruptCheckpoint as error:
                     self._stream.damaged[entry] = str(error)
-        marker = marker_name(self._claim.attempt, self._head.position if self._head else START)
+        marker = marker_name(self._claim.number, self._head.position if self._head else START)
         self._stream.files.publish(f"{self._stream.manifests}/{marker}", marker.encode())
 
-    def commit(self, commit: Commit, contents: Contents) -> Manifest:
-        stream, entry = self._stream, commit.entry
-        if commit.rows:
-            self._log = write_segment(stream, entry.position, self._log, commit.rows)
+    def commit(self, request: SaveRequest, contents: Contents) -> Manifest:
+        stream, entry = self._stream, request.entry
+        if request.rows:
+            self._log = write_segment(stream, entry.position, self._log, request.rows)
         manifest = Manifest(
             step=entry.step,
             position=entry.position.name,
             parent=self._head.name if self._head else None,
             created=datetime.now(UTC).isoformat(),
-            metrics=commit.metrics,
-            metadata=commit.metadata,
-            environment=commit.environment,
+            metrics=request.metrics,
+            metadata=request.metadata,
+            environment=request.environment,
             retention=self._retention,
             log=self._log,
             contents=contents,
@@ -100,11 +100,11 @@ class Committer:
             )
         self._claim.fence()
         self._head = entry
-        for path, data in commit.views.items():
+        for path, data in request.views.items():
             stream.files.publish(path, data)
         return manifest
 
-    def expire(self, entry: Entry, manifest: Manifest, retention: Retention | None = None) -> None:
+    def expire(self, entry: CheckpointId, manifest: Manifest, retention: Retention | None = None) -> None:
         """Delete the manifests that this commit has made needless. Their files wait for `tidy`."""
         if retention is not None:
             self._collector = None  # it has set aside what the usual retention keeps for good

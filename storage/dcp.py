@@ -20,18 +20,18 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from stepsafe.storage.committer import Commit
+from stepsafe.storage.committer import SaveRequest
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.format.history import Entry, Position
+from stepsafe.storage.format.history import CheckpointId, Position
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Identity
 from stepsafe.storage.ranks import Ranks, newest_together
 from stepsafe.storage.store import CheckpointStore, Writer
 from stepsafe.storage.stream import Stream
 from stepsafe.storage.tensors.loading import for_planner, perform
-from stepsafe.storage.tensors.shards import chunks_by_path
-from stepsafe.storage.tensors.staging import Snapshot, Stager, merge
-from stepsafe.storage.tensors.tree import Shards
+from stepsafe.storage.tensors.shards import shards_by_path
+from stepsafe.storage.tensors.staging import Stager, Written, merge
+from stepsafe.storage.tensors.tree import LocalShards
 
 _RANK_TIMEOUT = 1800
 
@@ -39,15 +39,15 @@ _RANK_TIMEOUT = 1800
 class _Coordinator(Writer):
     """Kept for the life of the process: a claim for every save would let a stale process take the job back."""
 
-    others: list[Snapshot]
+    others: list[Written]
     saving = False
 
-    def _finish(self, commit: Commit, make_durable: Callable[[], Snapshot], began: float) -> Entry:
-        return super()._finish(commit, lambda: merge(make_durable(), self.others), began)
+    def _finish(self, request: SaveRequest, make_durable: Callable[[], Written], began: float) -> CheckpointId:
+        return super()._finish(request, lambda: merge(make_durable(), self.others), began)
 
     @property
     def next_position(self) -> Position:
-        return Position(self.claim.attempt, self._sequence + 1)
+        return Position(self.claim.number, self._sequence + 1)
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class _Place:
 
 _coordinators: dict[str, _Coordinator] = {}
 _stagers: dict[str, tuple[tuple[str, int], Stager]] = {}
-_resumed_from: dict[str, Entry] = {}
+_resumed_from: dict[str, CheckpointId] = {}
 
 
 def _done(value: Any) -> Future[Any]:
@@ -88,7 +88,7 @@ class StepsafeWriter(StorageWriter):
         self._step, self._metrics = step, metrics
         self._retention = Retention.of(keep_last, keep_every, keep_best)
 
-    def _store(self) -> CheckpointStore:
+    def _checkpoints(self) -> CheckpointStore:
         return CheckpointStore(self._url, storage_options=self._options)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -112,52 +112,52 @@ class StepsafeWriter(StorageWriter):
         return [replace(plan, storage_data=_Place(identity, position, rank)) for rank, plan in enumerate(plans)]
 
     def _coordinator(self) -> _Coordinator:
-        store = self._store()
-        if earlier := _coordinators.get(store.url):
+        checkpoints = self._checkpoints()
+        if earlier := _coordinators.get(checkpoints.url):
             earlier.claim.fence()
             if not earlier.saving:
                 return earlier
         # After a save that broke off, its file names must never be used again, so that takes a new claim.
-        claim = store.claim()
+        claim = checkpoints.claim()
         writer = _Coordinator(claim, self._retention, Stager(claim.stream.files, claim.stream.data))
-        if (entry := _resumed_from.pop(store.url, None)) in writer.history:
+        if (entry := _resumed_from.pop(checkpoints.url, None)) in writer.history:
             writer.continue_from(entry)
-        _coordinators[store.url] = writer
+        _coordinators[checkpoints.url] = writer
         return writer
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
-        shards: dict[str, Shards] = {}
+        sharded: dict[str, LocalShards] = {}
         results = []
         for item in plan.items:
             if item.tensor_data is None:
                 results.append(WriteResult(item.index, 0, _plain_value(item, planner)))
             elif isinstance(tensor := planner.resolve_data(item), torch.Tensor) and tensor.numel():
-                whole = Shards(tuple(item.tensor_data.size), tensor.dtype, [])
-                shards.setdefault(item.index.fqn, whole).chunks.append(
+                whole = LocalShards(tuple(item.tensor_data.size), tensor.dtype, [])
+                sharded.setdefault(item.index.fqn, whole).shards.append(
                     (item.tensor_data.chunk.offsets, tensor.detach())
                 )
         place: _Place = plan.storage_data
         stager = self._stager(place)
-        snapshot = stager.stage(stager.describe(shards), f"{place.position.name}-r{place.rank}")()
-        return _done([*results, WriteResult(MetadataIndex(""), snapshot.bytes_written, snapshot)])
+        written = stager.stage(stager.describe(sharded), f"{place.position.name}-r{place.rank}")()
+        return _done([*results, WriteResult(MetadataIndex(""), written.bytes_written, written)])
 
     def _stager(self, place: _Place) -> Stager:
         """One for each claim, since a save may share files only with the one before it."""
-        store, claim = self._store(), (place.identity.id, place.position.attempt)
-        if store.url not in _stagers or _stagers[store.url][0] != claim:
-            stream = Stream(store.job, place.identity)
-            _stagers[store.url] = claim, Stager(stream.files, stream.data)
-        return _stagers[store.url][1]
+        checkpoints, claim = self._checkpoints(), (place.identity.id, place.position.claim_number)
+        if checkpoints.url not in _stagers or _stagers[checkpoints.url][0] != claim:
+            stream = Stream(checkpoints.job, place.identity)
+            _stagers[checkpoints.url] = claim, Stager(stream.files, stream.data)
+        return _stagers[checkpoints.url][1]
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         values = {result.index.fqn: result.storage_data for each in results for result in each[:-1]}
         flat = {
-            name: Shards(tuple(each.size), each.properties.dtype, [])
+            name: LocalShards(tuple(each.size), each.properties.dtype, [])
             if isinstance(each, TensorStorageMetadata)
             else values[name]
             for name, each in metadata.state_dict_metadata.items()
         }
-        writer = _coordinators[self._store().url]
+        writer = _coordinators[self._checkpoints().url]
         writer.others = [each[-1].storage_data for each in results]
         state = unflatten_state_dict(flat, metadata.planner_data) if metadata.planner_data else flat
         writer.save(self._step, state, metrics=self._metrics)
@@ -181,23 +181,25 @@ class StepsafeReader(StorageReader):
     def __init__(
         self, url: str | os.PathLike[str], step: int | None = None, *, storage_options: Mapping[str, Any] | None = None
     ) -> None:
-        self._store = CheckpointStore(url, storage_options=storage_options)
-        self._entry = self._newest() if step is None else self._store.stream().find(self._store.history(), step)
+        self._checkpoints = CheckpointStore(url, storage_options=storage_options)
+        self._entry = (
+            self._newest() if step is None else self._checkpoints.stream().find(self._checkpoints.history(), step)
+        )
         self.step = self._entry.step if self._entry else None
 
-    def _newest(self) -> Entry | None:
+    def _newest(self) -> CheckpointId | None:
         ranks = Ranks(_RANK_TIMEOUT)
 
-        def verify_share(entry: Entry) -> None:
-            for name, file in list(self._store.manifest(entry).contents.files.items())[ranks.rank :: ranks.size]:
-                self._store.stream().data_file(name, file)
+        def verify_own_files(entry: CheckpointId) -> None:
+            for name, file in list(self._checkpoints.manifest(entry).contents.files.items())[ranks.rank :: ranks.size]:
+                self._checkpoints.stream().data_file(name, file)
 
         try:
-            entry = newest_together(self._store, ranks, verify_share)
+            entry = newest_together(self._checkpoints, ranks, verify_own_files)
         finally:
             ranks.close()
         if entry is not None:
-            _resumed_from[self._store.url] = entry  # so that a damaged newer one leaves the history
+            _resumed_from[self._checkpoints.url] = entry  # so that a damaged newer one leaves the history
         return entry
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
@@ -210,10 +212,10 @@ class StepsafeReader(StorageReader):
 
     def read_metadata(self) -> Metadata:
         if self._entry is None:
-            raise BadInput(f"{self._store.url} has no checkpoint. Load only if the reader's `step` is not None.")
-        self._values, paths = flatten_state_dict(self._store.outline(self._entry).state)
-        self._contents = self._store.manifest(self._entry).contents
-        self._stored = chunks_by_path(self._contents)
+            raise BadInput(f"{self._checkpoints.url} has no checkpoint. Load only if the reader's `step` is not None.")
+        self._values, paths = flatten_state_dict(self._checkpoints.outline(self._entry).state)
+        self._contents = self._checkpoints.manifest(self._entry).contents
+        self._stored = shards_by_path(self._contents)
         described: dict[str, Any] = {
             name: for_planner(self._contents, self._stored[name]) if name in self._stored else BytesStorageMetadata()
             for name in self._values
@@ -239,7 +241,7 @@ class StepsafeReader(StorageReader):
                 planner.load_bytes(item, io.BytesIO(pickled.getvalue()))
             else:
                 reads.append((self._stored[name], item, planner.resolve_tensor(item).detach()))
-        perform(self._store.stream(), self._contents, reads)
+        perform(self._checkpoints.stream(), self._contents, reads)
         for _, item, tensor in reads:
             planner.commit_tensor(item, tensor)
         return _done(None)

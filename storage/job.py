@@ -45,7 +45,7 @@ class Records:
         except FileNotFoundError:
             return None
 
-    def hint(self, name: str) -> Any:
+    def get_or_ignore(self, name: str) -> Any:
         """Like `get`, for a record that can be made again: a damaged one counts as absent."""
         try:
             return self.get(name)
@@ -186,7 +186,7 @@ class Job:
         """Such a job has nothing to lose, and mending its file is what the user must do next."""
         records = Records(self.files, identity.folder)
         attempts = records.list(ATTEMPTS)
-        if not attempts or (records.hint(f"{ATTEMPTS}/{attempts[-1]}") or {}).get("ended") != "failed":
+        if not attempts or (records.get_or_ignore(f"{ATTEMPTS}/{attempts[-1]}") or {}).get("ended") != "failed":
             return False
         streams = f"{identity.folder}/streams"
         return not any(

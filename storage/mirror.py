@@ -23,7 +23,7 @@ from stepsafe.storage.backends.hub import HubUpload
 from stepsafe.storage.collector import lasting_pins, pinned, release_holds
 from stepsafe.storage.committer import Claim
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, StoreUnavailable
-from stepsafe.storage.format.history import Entry, Listing, marker_name, position_of
+from stepsafe.storage.format.history import CheckpointId, Listing, marker_name, position_of
 from stepsafe.storage.format.manifest import is_view_path
 from stepsafe.storage.format.sealed import digest, read_sealed, seal
 from stepsafe.storage.job import JOB_FILE, Job
@@ -40,7 +40,7 @@ HUB_INTERVAL_SECONDS = 300.0
 RETRY_SECONDS = 30.0
 GRACE_SECONDS = 10.0
 # The lost store may have had attempts that never reached the mirror, and one of them may still be running.
-_UNSEEN_ATTEMPTS = 1000
+_UNSEEN_CLAIMS = 1000
 
 
 class Sink(Protocol):
@@ -59,7 +59,7 @@ class Copied:
 
 
 @dataclass
-class Memory:
+class MirrorCache:
     """What one update has read, which the next need not read again."""
 
     data_files: dict[str, frozenset[str]] = field(default_factory=dict)
@@ -70,12 +70,12 @@ class _Collected(Exception):
     """The source's newest checkpoint expired before it could be pinned."""
 
 
-class Update:
+class MirrorPass:
     """Sends what `target` lacks to `sink`, which writes there. The copy is a job like any other."""
 
-    def __init__(self, source: Job, target: Job, sink: Sink, memory: Memory | None = None) -> None:
+    def __init__(self, source: Job, target: Job, sink: Sink, cache: MirrorCache | None = None) -> None:
         self._source, self._target, self._sink = source, target, sink
-        self._memory = memory or Memory()
+        self._cache = cache or MirrorCache()
         self._identity = source.require()
         self._copied = Copied()
         there = target.identity()
@@ -115,14 +115,14 @@ class Update:
     def _copy_streams(self) -> list[str]:
         """Returns what the target no longer needs."""
         for _ in range(_MOST_ROUNDS):
-            stores = [CheckpointStore(self._source, stream=name) for name in self._source.streams()]
-            listings = [store.stream().listing() for store in stores]
-            for store, listing in zip(stores, listings, strict=True):
-                self._copy_claims(store.stream(), listing)
+            streams = [CheckpointStore(self._source, stream=name) for name in self._source.streams()]
+            listings = [checkpoints.stream().listing() for checkpoints in streams]
+            for checkpoints, listing in zip(streams, listings, strict=True):
+                self._copy_claims(checkpoints.stream(), listing)
             # A resume makes only its own checkpoint's views again, so earlier ones must be there before it is.
             self._copy_replaceable(self._views())
             try:
-                return [path for pair in zip(stores, listings, strict=True) for path in self._copy_stream(*pair)]
+                return [path for pair in zip(streams, listings, strict=True) for path in self._copy_stream(*pair)]
             except _Collected:
                 continue
         raise StoreUnavailable(f"The checkpoints of {self._source.url} expire before they can be copied. Keep more.")
@@ -143,7 +143,7 @@ class Update:
     def _copy_replaceable(self, sizes: dict[str, int]) -> None:
         """Such files may change under their names, so an index in the target says which bytes it has."""
         for path, size in sizes.items():
-            seen = size > _SMALL_FILE and self._memory.hashed_at_size.get(path) == size == self._present.get(path)
+            seen = size > _SMALL_FILE and self._cache.hashed_at_size.get(path) == size == self._present.get(path)
             if seen or is_temporary(path):
                 continue
             try:
@@ -152,7 +152,7 @@ class Update:
                 continue
             if self._index.get(path) != digest(data) or self._present.get(path) != len(data):
                 self._send([path], {path: data}.__getitem__)
-            self._index[path], self._memory.hashed_at_size[path] = digest(data), len(data)
+            self._index[path], self._cache.hashed_at_size[path] = digest(data), len(data)
 
     def _send(self, paths: Iterable[str], read: Callable[[str], Bytes]) -> None:
         def send(path: str) -> tuple[str, int]:
@@ -184,13 +184,13 @@ class Update:
                 )
         self._send_missing(stream.claims, claims)
 
-    def _copy_stream(self, store: CheckpointStore, listing: Listing) -> list[str]:
+    def _copy_stream(self, checkpoints: CheckpointStore, listing: Listing) -> list[str]:
         """Returns what the target no longer needs, with manifests before their files."""
-        stream, history, damaged = store.stream(), listing.history(), False
-        kept: dict[Entry, frozenset[str]] = {}
+        stream, history, damaged = checkpoints.stream(), listing.history(), False
+        kept: dict[CheckpointId, frozenset[str]] = {}
         for entry in reversed(history):
             try:
-                kept[entry] = self._copy_checkpoint(store, listing, entry)
+                kept[entry] = self._copy_checkpoint(checkpoints, listing, entry)
             except (BadInput, CorruptCheckpoint) as error:
                 if isinstance(error, CorruptCheckpoint) and entry in stream.listing().entries:
                     self._copied.damaged[entry.step], damaged = str(error), True
@@ -207,16 +207,16 @@ class Update:
         head = history[-1].position
         return obsolete + [f"{stream.data}/{name}" for name in unneeded if (at := position_of(name)) and at <= head]
 
-    def _copy_checkpoint(self, store: CheckpointStore, listing: Listing, entry: Entry) -> frozenset[str]:
+    def _copy_checkpoint(self, checkpoints: CheckpointStore, listing: Listing, entry: CheckpointId) -> frozenset[str]:
         """Returns the names of its data files."""
-        stream = store.stream()
+        stream = checkpoints.stream()
         path = stream.manifest_path(entry)
-        if path not in self._memory.data_files:
-            self._memory.data_files[path] = frozenset(stream.manifest(entry).contents.files)
-        names = self._memory.data_files[path]
+        if path not in self._cache.data_files:
+            self._cache.data_files[path] = frozenset(stream.manifest(entry).contents.files)
+        names = self._cache.data_files[path]
         if path in self._present and all(f"{stream.data}/{name}" in self._present for name in names):
             return names
-        with pinned(store.stream(), entry, "mirror"):
+        with pinned(checkpoints.stream(), entry, "mirror"):
             files = {f"{stream.data}/{item[0]}": item for item in stream.manifest(entry).contents.files.items()}
             missing = [each for each, (_, file) in files.items() if self._present.get(each) != file.size]
             self._send(missing, lambda each: stream.data_file(*files[each]))
@@ -239,9 +239,9 @@ def _target(job: Job, destination: str) -> Job:
     return target
 
 
-def _update(job: Job, target: Job, memory: Memory | None = None, public: bool = False) -> Copied:
+def _mirror_once(job: Job, target: Job, cache: MirrorCache | None = None, public: bool = False) -> Copied:
     upload = _hub_upload(target.url, public)
-    copied = Update(job, target, upload or target.files, memory).run()
+    copied = MirrorPass(job, target, upload or target.files, cache).run()
     if upload:
         upload.commit(f"Mirror {job.name}")
     for step, problem in copied.damaged.items():
@@ -251,7 +251,7 @@ def _update(job: Job, target: Job, memory: Memory | None = None, public: bool = 
 
 def mirror_job(job: Job, destination: str, public: bool = False) -> Copied:
     """Make `destination` a copy of the job, sending only what it lacks."""
-    return _update(job, _target(job, destination), public=public)
+    return _mirror_once(job, _target(job, destination), public=public)
 
 
 def mirror_quietly(job: Job, destination: str) -> None:
@@ -276,7 +276,7 @@ def restore_if_lost(job: Job, destination: str) -> None:
     if JOB_FILE not in job.files.list(identity.folder):
         for stream in streams:
             _discard_strays(stream, copy)
-    for step, problem in Update(copy, job, _Restoring(job, streams)).run().damaged.items():
+    for step, problem in MirrorPass(copy, job, _Restoring(job, streams)).run().damaged.items():
         logger.warning("Step %d could not be restored: %s.", step, problem)
 
 
@@ -307,7 +307,7 @@ class _Restoring:
     def publish(self, path: str, data: Bytes) -> None:
         if path == JOB_FILE:
             for stream in self._streams:
-                Claim.take(stream, skipping=_UNSEEN_ATTEMPTS)
+                Claim.take(stream, skipping=_UNSEEN_CLAIMS)
         self._files.publish(path, data)
 
     def delete(self, path: str) -> None:
@@ -320,7 +320,7 @@ class Mirror:
     def __init__(self, job: Job, destination: str) -> None:
         self._job = job
         self._target = _target(job, destination)
-        self._memory = Memory()
+        self._cache = MirrorCache()
         self._wanted, self._closing = threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="stepsafe-mirror", daemon=True)
         self._problem: str | None = None
@@ -348,19 +348,19 @@ class Mirror:
             self._closing.wait(max(0.0, not_before - time.monotonic()))
             self._wanted.clear()
             last = self._closing.is_set()
-            if self._try_update():
+            if self._try_pass():
                 not_before = time.monotonic() + (HUB_INTERVAL_SECONDS if on_hub(self._target.url) else 0)
             else:
                 not_before = time.monotonic() + RETRY_SECONDS
                 self.poke()
 
-    def _try_update(self) -> bool:
+    def _try_pass(self) -> bool:
         try:
             # An attempt that was killed while copying leaves its pin, which would keep that checkpoint for ever.
             release_holds(Stream(self._job, self._job.require()), "mirror")
-            _update(self._job, self._target, self._memory)
+            _mirror_once(self._job, self._target, self._cache)
         except Exception as error:
-            self._memory = Memory()  # what was sent may not have arrived
+            self._cache = MirrorCache()  # what was sent may not have arrived
             if self._problem != type(error).__name__:
                 _warn(self._target.url, error)
             self._problem = type(error).__name__

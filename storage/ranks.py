@@ -14,15 +14,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from stepsafe.storage.committer import Claim, Commit
+from stepsafe.storage.committer import Claim, SaveRequest
 from stepsafe.storage.errors import AttemptFailed, StepsafeError
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.store import CheckpointStore, Writer
 from stepsafe.storage.stream import Stream
 from stepsafe.storage.tensors.shards import _with_shards
-from stepsafe.storage.tensors.staging import Described, Snapshot, Stager, merge
-from stepsafe.storage.tensors.tree import Shards
+from stepsafe.storage.tensors.staging import Snapshot, Stager, Written, merge
+from stepsafe.storage.tensors.tree import LocalShards
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -75,10 +75,10 @@ class Ranks:
         if self.size == 1:
             return work()
         own = self._try(work) if self.rank == 0 else _Outcome()
-        shared = [own]
+        outcome = [own]
         with self._talking():
-            dist.broadcast_object_list(shared, src=0, group=self._group)
-        result: T = (shared[0] if self.rank else own).unwrap()
+            dist.broadcast_object_list(outcome, src=0, group=self._group)
+        result: T = (outcome[0] if self.rank else own).unwrap()
         return result
 
     def combine(self, work: Callable[[], T], conclude: Callable[[list[T]], R]) -> R:
@@ -125,20 +125,22 @@ class Ranks:
             ) from error
 
 
-def newest_together(store: CheckpointStore, ranks: Ranks, read: Callable[[Entry], None]) -> Entry | None:
+def newest_together(
+    checkpoints: CheckpointStore, ranks: Ranks, read: Callable[[CheckpointId], None]
+) -> CheckpointId | None:
     """The newest checkpoint that every rank can read.
 
     Rank 0 searches as a single process would. The others read what it proposes, until it tells them how that ended.
     """
 
-    def propose(entry: Entry) -> Entry:
+    def propose(entry: CheckpointId) -> CheckpointId:
         ranks.first(lambda: (entry, False))
         ranks.each(lambda: read(entry))
         return entry
 
     def search() -> tuple[Any, bool]:
-        exists = store.job.bound or store.job.identity()
-        return store.stream().newest(propose) if exists else None, True
+        exists = checkpoints.job.bound or checkpoints.job.identity()
+        return checkpoints.stream().newest(propose) if exists else None, True
 
     entry, settled = ranks.first(search)
     while not settled:
@@ -149,23 +151,23 @@ def newest_together(store: CheckpointStore, ranks: Ranks, read: Callable[[Entry]
         except StepsafeError:
             pass  # rank 0 decides whether to try another
         entry, settled = ranks.first(search)
-    found: Entry | None = entry
+    found: CheckpointId | None = entry
     return found
 
 
-def open_writer(store: CheckpointStore, ranks: Ranks, **options: Any) -> Writer:
+def open_writer(checkpoints: CheckpointStore, ranks: Ranks, **options: Any) -> Writer:
     """`store.writer`, called by every rank. All must then make the same saves; what is not sharded is rank 0's."""
     if not dist.is_initialized():
-        return store.writer(**options)
+        return checkpoints.writer(**options)
     keep = Retention.of(*(options.get(name) for name in ("keep_last", "keep_every", "keep_best")))
 
-    def claim() -> tuple[Any, int, list[Entry]]:
-        with store.writer(**options) as writer:
-            return writer.claim.stream.identity, writer.claim.attempt, writer.history
+    def claim() -> tuple[Any, int, list[CheckpointId]]:
+        with checkpoints.writer(**options) as writer:
+            return writer.claim.stream.identity, writer.claim.number, writer.history
 
-    store.job.bound, attempt, history = ranks.first(claim)
-    stager = ShardStager(store.stream(), ranks.rank, options.get("max_staging_bytes"))
-    writer = _RanksWriter(Claim(store.stream(), attempt), keep, stager, Ranks(ranks.timeout))
+    checkpoints.job.bound, number, history = ranks.first(claim)
+    stager = ShardStager(checkpoints.stream(), ranks.rank, options.get("max_staging_bytes"))
+    writer = _RanksWriter(Claim(checkpoints.stream(), number), keep, stager, Ranks(ranks.timeout))
     writer.history = history
     return writer
 
@@ -179,15 +181,15 @@ class ShardStager(Stager):
 
     def describe(
         self, state: Any, frozen: Iterable[torch.Tensor] = (), views: Mapping[str, bytes] | None = None
-    ) -> Described:
-        shards: dict[str, Shards] = {}
+    ) -> Snapshot:
+        shards: dict[str, LocalShards] = {}
         with torch.no_grad():
             whole = _with_shards(state, "", shards, 0)
             frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in frozen]
         return super().describe(shards, frozen) if self._rank else super().describe(whole, frozen, views)
 
-    def stage(self, described: Described, prefix: str, final: bool = False) -> Callable[[], Snapshot]:
-        return super().stage(described, f"{prefix}-r{self._rank}", final)
+    def stage(self, snapshot: Snapshot, prefix: str, final: bool = False) -> Callable[[], Written]:
+        return super().stage(snapshot, f"{prefix}-r{self._rank}", final)
 
 
 class _RanksWriter(Writer):
@@ -197,11 +199,11 @@ class _RanksWriter(Writer):
         super().__init__(claim, retention, stager)
         self._ranks = ranks
 
-    def _finish(self, commit: Commit, make_durable: Callable[[], Snapshot], began: float) -> Entry:
+    def _finish(self, request: SaveRequest, make_durable: Callable[[], Written], began: float) -> CheckpointId:
         finish = super()._finish
         try:
             entry = self._ranks.combine(
-                make_durable, lambda parts: finish(commit, lambda: merge(parts[0], parts[1:]), began)
+                make_durable, lambda parts: finish(request, lambda: merge(parts[0], parts[1:]), began)
             )
         except BaseException as error:
             self._failure = error

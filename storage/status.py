@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from stepsafe.storage.backends.files import is_temporary
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import ATTEMPTS, Job
 from stepsafe.storage.processes import known_dead
@@ -49,7 +49,7 @@ class AttemptRecord:
         recent = time.time() - self.heard < SILENT_AFTER_SECONDS
         return self.ended is None and recent and not known_dead(self.process)
 
-    def shares_work_with(self, other: AttemptRecord) -> bool:
+    def overlaps(self, other: AttemptRecord) -> bool:
         return self.lane == other.lane or self.lane[1] != other.lane[1]
 
 
@@ -61,11 +61,11 @@ def read_attempts(job: Job, after: int = 0, settle: bool = True) -> list[Attempt
     """With `settle`, one that left no ending and was followed by another counts as killed."""
     known, records = {each.name for each in fields(AttemptRecord)}, []
     for number in map(int, job.records.list(ATTEMPTS)):
-        if number > after and (stored := job.records.hint(record_name(number))):
+        if number > after and (stored := job.records.get_or_ignore(record_name(number))):
             records.append(AttemptRecord(**{key: value for key, value in stored.items() if key in known}))
     for index, record in enumerate(records if settle else ()):
         silent = record.ended is None and not record.running
-        if silent and any(record.shares_work_with(later) for later in records[index + 1 :]):
+        if silent and any(record.overlaps(later) for later in records[index + 1 :]):
             record.ended = "killed"
     return records
 
@@ -104,34 +104,34 @@ def _name(stream: str, done: Done) -> str:
     return f"{_FOLDER}/{stream}.{done.steps}.{done.digest}"
 
 
-class Standing(NamedTuple):
+class JobProgress(NamedTuple):
     step: int
     batches_done: int
-    newest: tuple[Stream, Entry] | None
+    newest: tuple[Stream, CheckpointId] | None
 
 
 def step_streams(job: Job) -> list[str]:
     return [name for name in job.streams() if not name.endswith(SIDE_STREAM_SUFFIX)]
 
 
-def standing(job: Job) -> Standing:
+def progress_of(job: Job) -> JobProgress:
     done = done_batches(job)
     step, newest = sum(batch.steps for batch in done.values()), None
     for name in step_streams(job):
         stream = Stream(job, job.require(), name)
         if name not in done and (entries := stream.listing().entries):
             step, newest = step + entries[-1].step, (stream, entries[-1])
-    return Standing(step, len(done), newest)
+    return JobProgress(step, len(done), newest)
 
 
 def committed_steps(job: Job) -> int:
     """Summed over a generation job's batches; 0 for a job that does not exist yet."""
     if job.bound is not None:
-        return standing(job).step
+        return progress_of(job).step
     if job.identity() is None:
         return 0
     try:
-        return standing(job).step
+        return progress_of(job).step
     finally:
         job.bound = None  # looking must not tie the caller to a job that may yet be redefined
 
@@ -191,7 +191,7 @@ def job_status(job: Job, with_outputs: bool = True) -> JobStatus:
     identity = job.require()
     # Read before the checkpoints, so that an attempt which ends meanwhile is not taken to have stopped short.
     attempts = read_attempts(job)
-    goal, (step, batches_done, newest) = job.records.hint(GOAL) or {}, standing(job)
+    goal, (step, batches_done, newest) = job.records.get_or_ignore(GOAL) or {}, progress_of(job)
     if goal.get("batches") is not None:
         finished = batches_done >= goal["batches"]
     else:
@@ -228,7 +228,7 @@ def _state(attempts: list[AttemptRecord], finished: bool) -> str:
     current = [
         attempt
         for index, attempt in enumerate(attempts)
-        if not any(attempt.shares_work_with(later) for later in attempts[index + 1 :])
+        if not any(attempt.overlaps(later) for later in attempts[index + 1 :])
     ]
     if any(attempt.running for attempt in current):
         return "running"
@@ -243,7 +243,7 @@ def _outputs(job: Job) -> list[str]:
     return [f"outputs/{name}" for name in names if not is_temporary(name) and not name.startswith(_VIEWS_OF_THE_WHOLE)]
 
 
-def _metrics(stream: Stream, entry: Entry) -> dict[str, float]:
+def _metrics(stream: Stream, entry: CheckpointId) -> dict[str, float]:
     try:
         return stream.manifest(entry).metrics
     except CorruptCheckpoint:

@@ -14,9 +14,9 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
 from stepsafe.storage.cadence import SaveStats
-from stepsafe.storage.committer import Claim, Commit, Committer
+from stepsafe.storage.committer import Claim, Committer, SaveRequest
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, StoreError
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest, describe_environment
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import as_stored
@@ -26,7 +26,7 @@ from stepsafe.storage.stream import MAIN, Row, Stream, read_log
 if TYPE_CHECKING:
     import torch
 
-    from stepsafe.storage.tensors.staging import Snapshot, Stager
+    from stepsafe.storage.tensors.staging import Stager, Written
 
 
 logger = logging.getLogger(__name__)
@@ -40,11 +40,11 @@ class Checkpoint:
     metadata: dict[str, Any]
     environment: dict[str, Any] = field(repr=False)
     final: bool
-    entry: Entry = field(repr=False)
+    entry: CheckpointId = field(repr=False)
 
 
 def read_checkpoint(
-    stream: Stream, entry: Entry, into: Any = None, only: Sequence[Any] | None = None, outline: bool = False
+    stream: Stream, entry: CheckpointId, into: Any = None, only: Sequence[Any] | None = None, outline: bool = False
 ) -> Checkpoint:
     # Imported here so that looking at a store does not wait for torch.
     from stepsafe.storage.tensors.loading import restore
@@ -73,8 +73,8 @@ class Writer:
         self._committer = Committer(claim, retention)
         self._background = ThreadPoolExecutor(1, "stepsafe-commit")
         self._sequence = 0
-        self._in_flight: Future[Entry] | None = None
-        self._newest: tuple[Entry, Manifest] | None = None
+        self._in_flight: Future[CheckpointId] | None = None
+        self._newest: tuple[CheckpointId, Manifest] | None = None
         self._failure: BaseException | None = None
 
     def resume(self, step: int | None = None, into: Any = None, only: Sequence[Any] | None = None) -> Checkpoint | None:
@@ -89,7 +89,7 @@ class Writer:
                 logger.warning(f"Some files of {self._stream.label} cannot be made again: {error}.")
         return checkpoint
 
-    def continue_from(self, entry: Entry | None) -> None:
+    def continue_from(self, entry: CheckpointId | None) -> None:
         """Make the next save follow this checkpoint, or none. Later ones leave the history once it is committed."""
         if self._sequence:
             raise BadInput("A writer can choose where to go on from only before its first save. Open a new writer.")
@@ -116,7 +116,7 @@ class Writer:
         frozen: Iterable[torch.Tensor] = (),
         final: bool = False,
         views: Mapping[str, bytes] | None = None,
-    ) -> Future[Entry]:
+    ) -> Future[CheckpointId]:
         """Return once the state is copied. The future is done once the checkpoint is durable.
 
         `metrics` describe this checkpoint, for `keep_best`; `log` adds rows to the job's history. `frozen` names
@@ -124,8 +124,8 @@ class Writer:
         their path in the job.
         """
         began = time.perf_counter()
-        commit = Commit(
-            Entry(self.claim.attempt, self._sequence + 1, _step_number(step), final),
+        request = SaveRequest(
+            CheckpointId(self.claim.number, self._sequence + 1, _step_number(step), final),
             _numbers(metrics or {}),
             as_stored(dict(metadata), "A checkpoint's metadata") if metadata else {},
             describe_environment(),
@@ -133,11 +133,11 @@ class Writer:
             {path: bytes(data) for path, data in (views or {}).items()},
         )
         self._wait_until_durable()
-        described = self._stager.describe(state, frozen, commit.views)
+        snapshot = self._stager.describe(state, frozen, request.views)
         self._sequence += 1
         try:
-            make_durable = self._stager.stage(described, commit.entry.position.name, final)
-            self._in_flight = self._background.submit(self._finish, commit, make_durable, began)
+            make_durable = self._stager.stage(snapshot, request.entry.position.name, final)
+            self._in_flight = self._background.submit(self._finish, request, make_durable, began)
             self._background.submit(self._tidy)
         except BaseException as error:
             interrupted = StoreError(f"A save to {self._stream.label} was interrupted. Open a new writer.")
@@ -183,24 +183,24 @@ class Writer:
         if self._failure is not None:
             raise self._failure
 
-    def _finish(self, commit: Commit, make_durable: Callable[[], Snapshot], began: float) -> Entry:
+    def _finish(self, request: SaveRequest, make_durable: Callable[[], Written], began: float) -> CheckpointId:
         cpu_began = time.thread_time()
         try:
-            if commit.entry.sequence == 1:
+            if request.entry.sequence == 1:
                 self._committer.branch(self.history)
                 self.history = [entry for entry in self.history if entry not in self._stream.damaged]
-            snapshot = make_durable()
-            self._newest = commit.entry, self._committer.commit(commit, snapshot.contents)
-            self.history.append(commit.entry)
+            written = make_durable()
+            self._newest = request.entry, self._committer.commit(request, written.contents)
+            self.history.append(request.entry)
             self._committer.expire(*self._newest)
         except BaseException as error:
             self._failure = error
             raise
         self.stats.saves += 1
-        self.stats.bytes_written += snapshot.bytes_written
+        self.stats.bytes_written += written.bytes_written
         self.stats.last_durable_seconds = time.perf_counter() - began
-        self.stats.last_background_cpu_seconds = snapshot.cpu_seconds + time.thread_time() - cpu_began
-        return commit.entry
+        self.stats.last_background_cpu_seconds = written.cpu_seconds + time.thread_time() - cpu_began
+        return request.entry
 
     def _tidy(self) -> None:
         """No caller needs to wait for old files to go, and the next save's copy can overlap it."""
@@ -260,7 +260,7 @@ class CheckpointStore:
         """The steps that can be loaded by number, in ascending order."""
         return sorted({entry.step for entry in self.history()})
 
-    def history(self) -> list[Entry]:
+    def history(self) -> list[CheckpointId]:
         """The kept checkpoints in the order that they were saved."""
         stream = self._current()
         return stream.listing().history() if stream else []
@@ -273,23 +273,23 @@ class CheckpointStore:
         stream = self._current() if step is None else self._current() or self.stream()
         return stream.newest(lambda entry: read_checkpoint(stream, entry, into, only), step) if stream else None
 
-    def read(self, entry: Entry, into: Any = None, only: Sequence[Any] | None = None) -> Checkpoint:
+    def read(self, entry: CheckpointId, into: Any = None, only: Sequence[Any] | None = None) -> Checkpoint:
         """Exactly this checkpoint of `history()`."""
         return read_checkpoint(self.stream(), entry, into, only)
 
-    def outline(self, entry: Entry) -> Checkpoint:
+    def outline(self, entry: CheckpointId) -> Checkpoint:
         """Like `read`, with meta tensors in place of the real ones."""
         return read_checkpoint(self.stream(), entry, outline=True)
 
-    def manifest(self, entry: Entry) -> Manifest:
+    def manifest(self, entry: CheckpointId) -> Manifest:
         return self.stream().manifest(entry)
 
-    def log(self, entry: Entry | None = None) -> list[Row]:
+    def log(self, entry: CheckpointId | None = None) -> list[Row]:
         """The metric rows committed up to a checkpoint, by default the newest."""
         entry = entry or next(reversed(self.history()), None)
         return read_log(self.stream(), entry) if entry else []
 
-    def publish_views(self, entry: Entry) -> None:
+    def publish_views(self, entry: CheckpointId) -> None:
         self.stream().publish_views(self.manifest(entry).contents)
 
     def writer(

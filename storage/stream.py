@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from stepsafe.storage.backends.files import Bytes
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
-from stepsafe.storage.format.history import START, Entry, Listing, Position, position_of
+from stepsafe.storage.format.history import START, CheckpointId, Listing, Position, position_of
 from stepsafe.storage.format.manifest import Contents, DataFile, Manifest
 from stepsafe.storage.format.sealed import digest, read_sealed, seal
 from stepsafe.storage.job import Identity, Job
@@ -42,15 +42,15 @@ class Stream:
         self.data = f"{folder}/data"
         self.metrics = f"{folder}/metrics"
         self.pins = f"{folder}/pins"
-        self.damaged: dict[Entry, str] = {}
+        self.damaged: dict[CheckpointId, str] = {}
 
     def listing(self) -> Listing:
         return Listing.parse(self.files.list(self.manifests))
 
-    def manifest_path(self, entry: Entry) -> str:
+    def manifest_path(self, entry: CheckpointId) -> str:
         return f"{self.manifests}/{entry.name}"
 
-    def manifest(self, entry: Entry) -> Manifest:
+    def manifest(self, entry: CheckpointId) -> Manifest:
         path = self.manifest_path(entry)
         where = self.files.locate(path)
         try:
@@ -73,7 +73,7 @@ class Stream:
             raise CorruptCheckpoint(f"{self.files.locate(path)} does not match its hash")
         return data
 
-    def verify(self, entry: Entry) -> Manifest:
+    def verify(self, entry: CheckpointId) -> Manifest:
         manifest = self.manifest(entry)
         for name, expected in manifest.contents.files.items():
             self.data_file(name, expected)
@@ -88,9 +88,9 @@ class Stream:
         for path, each in pieces.items():
             self.files.publish(path, b"".join(data[p.file][p.offset : p.offset + p.size] for p in each))
 
-    def newest(self, read: Callable[[Entry], T], step: int | None = None) -> T | None:
+    def newest(self, read: Callable[[CheckpointId], T], step: int | None = None) -> T | None:
         """Read the newest checkpoint that verifies, or the given step, which never falls back."""
-        listing, failed = self.listing(), set[Entry]()
+        listing, failed = self.listing(), set[CheckpointId]()
         for _ in range(_MOST_RESTARTS + len(listing.entries)):
             history = listing.history()
             if step is not None:
@@ -113,7 +113,7 @@ class Stream:
                 return result
         raise StoreUnavailable(f"The checkpoints of {self.label} are replaced faster than they can be read. Pin one.")
 
-    def find(self, history: list[Entry], step: int) -> Entry:
+    def find(self, history: list[CheckpointId], step: int) -> CheckpointId:
         for entry in reversed(history):
             if entry.step == step:
                 return entry
@@ -121,7 +121,7 @@ class Stream:
         kept = ", ".join(["..."] * (len(steps) > _MOST_LISTED) + [str(each) for each in steps[-_MOST_LISTED:]])
         raise BadInput(f"{self.label} has no checkpoint at step {step}. Steps kept: {kept or 'none'}.")
 
-    def _found_damage(self, entry: Entry, error: CorruptCheckpoint, fall_back: bool) -> None:
+    def _found_damage(self, entry: CheckpointId, error: CorruptCheckpoint, fall_back: bool) -> None:
         self.damaged[entry] = str(error)
         if not fall_back:
             raise CorruptCheckpoint(f"Step {entry.step} of {self.label} is damaged: {error}. Choose another step.")
@@ -143,14 +143,14 @@ def write_segment(stream: Stream, position: Position, previous: str | None, rows
     return name
 
 
-def segment_names(stream: Stream, head: Entry) -> list[str]:
+def segment_names(stream: Stream, head: CheckpointId) -> list[str]:
     """The segments committed on the way to a checkpoint. One listing finds them, so they can be read side by side."""
     line = stream.listing().line(head.position)
     found = {position: name for name in stream.files.list(stream.metrics) if (position := position_of(name))}
-    return [found[each] for each in sorted(found) if each.sequence <= line.get(each.attempt, -1)]
+    return [found[each] for each in sorted(found) if each.sequence <= line.get(each.claim_number, -1)]
 
 
-def read_log(stream: Stream, head: Entry) -> list[Row]:
+def read_log(stream: Stream, head: CheckpointId) -> list[Row]:
     """Lost rows get a warning and no more: weights are worth more than the curve that led to them."""
     rows, problems = check_log(stream, head)
     for problem in problems:
@@ -158,7 +158,7 @@ def read_log(stream: Stream, head: Entry) -> list[Row]:
     return rows
 
 
-def check_log(stream: Stream, head: Entry) -> tuple[list[Row], list[str]]:
+def check_log(stream: Stream, head: CheckpointId) -> tuple[list[Row], list[str]]:
     problems: list[str] = []
 
     def read(name: str) -> dict[str, Any]:

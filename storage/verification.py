@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
@@ -42,7 +42,7 @@ def _verify_stream(stream: Stream, report: Verification, repair: bool) -> None:
             report.damaged.append(str(error))
         return
     sound_files: set[str] = set()
-    sources: dict[str, tuple[Entry, str]] = {}
+    sources: dict[str, tuple[CheckpointId, str]] = {}
     for entry in history:
         manifest, problems = _verify_checkpoint(stream, entry, sound_files, report)
         # A checkpoint that a live writer has collected meanwhile is not damaged.
@@ -62,7 +62,7 @@ def _verify_stream(stream: Stream, report: Verification, repair: bool) -> None:
 
 
 def _verify_checkpoint(
-    stream: Stream, entry: Entry, sound_files: set[str], report: Verification
+    stream: Stream, entry: CheckpointId, sound_files: set[str], report: Verification
 ) -> tuple[Manifest | None, list[str]]:
     try:
         manifest = stream.manifest(entry)

@@ -13,7 +13,7 @@ from stepsafe.cli.options import JsonFlag
 from stepsafe.storage.address import parse_address, select_checkpoint
 from stepsafe.storage.backends import default_store, open_files
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, suggestion
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status, step_streams
 from stepsafe.storage.store import CheckpointStore
@@ -91,20 +91,20 @@ def show(checkpoint: str, /, *, batch: int | None = None, tensor: str | None = N
         batch: Which batch of a generation job, from 0. By default the one in progress, or the last.
         tensor: Print the values of the tensor with this name.
     """
-    store, entry = select_checkpoint(checkpoint, batch)
+    checkpoints, entry = select_checkpoint(checkpoint, batch)
     if tensor is not None:
-        _show_tensor(store, entry, tensor, as_json)
+        _show_tensor(checkpoints, entry, tensor, as_json)
         return
-    manifest = store.manifest(entry)
+    manifest = checkpoints.manifest(entry)
     contents = manifest.contents
     tensors = [{"name": t.name, "dtype": t.dtype, "shape": list(t.shape), "bytes": t.size} for t in contents.tensors]
     size = sum(file.size for file in contents.files.values())
     if as_json:
         described = {key: getattr(manifest, key) for key in ("step", "created", "metrics", "metadata", "environment")}
-        where = {"url": store.url, "manifest": store.stream().manifest_path(entry), "final": entry.final}
+        where = {"url": checkpoints.url, "manifest": checkpoints.stream().manifest_path(entry), "final": entry.final}
         output.show_json({**where, **described, "bytes": size, "tensors": tensors, "tree": contents.tree})
         return
-    output.show(f"{store.stream().label} at step {entry.step}, saved {manifest.created[:19]}Z", style="bold")
+    output.show(f"{checkpoints.stream().label} at step {entry.step}, saved {manifest.created[:19]}Z", style="bold")
     output.show(f"{len(tensors)} tensors, {decimal(size)} in {len(contents.files)} files")
     _show_metrics(manifest.metrics)
     for title, values in [("metadata", manifest.metadata), ("environment", manifest.environment)]:
@@ -142,21 +142,21 @@ def _differences(first: str, second: str) -> list[Difference]:
         url, step = parse_address(address)
         if step is None and len(step_streams(Job(url))) > 1:
             return _newest_states(Job(url))
-        store, _ = select_checkpoint(address)
-        checkpoint = store.load(step)
+        checkpoints, _ = select_checkpoint(address)
+        checkpoint = checkpoints.load(step)
         return checkpoint and checkpoint.state
 
     return list(differences(states(first), states(second)))
 
 
-def _show_tensor(store: CheckpointStore, entry: Entry, name: str, as_json: bool) -> None:
+def _show_tensor(checkpoints: CheckpointStore, entry: CheckpointId, name: str, as_json: bool) -> None:
     from stepsafe.storage.tensors.loading import load_tensors
 
-    contents = store.manifest(entry).contents
+    contents = checkpoints.manifest(entry).contents
     names = [each.name for each in contents.tensors]
     if name not in names:
-        raise BadInput(f'Step {entry.step} of {store.url} has no tensor "{name}".{suggestion(name, names)}')
-    (values,) = load_tensors(store.stream(), contents, [names.index(name)]).values()
+        raise BadInput(f'Step {entry.step} of {checkpoints.url} has no tensor "{name}".{suggestion(name, names)}')
+    (values,) = load_tensors(checkpoints.stream(), contents, [names.index(name)]).values()
     if as_json:
         output.show_json(values.tolist())
     else:
@@ -184,8 +184,8 @@ def _newest_states(job: Job) -> dict[str, Any]:
     """Each stream's newest state, and the hashes of the files that it published."""
     states = {}
     for name in step_streams(job):
-        store = CheckpointStore(job, stream=name)
-        if (checkpoint := store.load()) is not None:
+        checkpoints = CheckpointStore(job, stream=name)
+        if (checkpoint := checkpoints.load()) is not None:
             states[name] = checkpoint.state
-            states.update(store.manifest(checkpoint.entry).views)
+            states.update(checkpoints.manifest(checkpoint.entry).views)
     return states

@@ -82,15 +82,15 @@ def pin(checkpoint: str, /, *, remove: bool = False, batch: int | None = None, a
         remove: Take away every pin of this checkpoint instead.
         batch: Which batch of a generation job, from 0.
     """
-    store, entry = select_checkpoint(checkpoint, batch)
+    checkpoints, entry = select_checkpoint(checkpoint, batch)
     if remove:
-        collector.unpin(store.stream(), entry)
+        collector.unpin(checkpoints.stream(), entry)
     else:
-        collector.pin(store.stream(), entry)
+        collector.pin(checkpoints.stream(), entry)
     if as_json:
-        output.show_json({"url": store.url, "step": entry.step, "pinned": not remove})
+        output.show_json({"url": checkpoints.url, "step": entry.step, "pinned": not remove})
     else:
-        output.show(f"Step {entry.step} of {store.url} is {'no longer ' * remove}pinned.")
+        output.show(f"Step {entry.step} of {checkpoints.url} is {'no longer ' * remove}pinned.")
 
 
 def rm(job: str, /, *, yes: Annotated[bool, Parameter(alias="-y")] = False, as_json: JsonFlag = False) -> int:

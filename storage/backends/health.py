@@ -53,10 +53,10 @@ def check_store(files: Files) -> Iterator[Check]:
         yield from (_timed(*each) for each in [("exclusive create", create), ("list", list_), ("delete", delete)])
 
 
-def _timed(name: str, attempt: Callable[[], str | None]) -> Check:
+def _timed(name: str, check: Callable[[], str | None]) -> Check:
     began = time.perf_counter()
     try:
-        weakness = attempt()
+        weakness = check()
     except (StepsafeError, FileNotFoundError) as error:
         return Check(name, "failed", str(error))
     return Check(name, "warning" if weakness else "ok", weakness or f"{1000 * (time.perf_counter() - began):.0f} ms")

@@ -17,28 +17,33 @@ _MARKER = re.compile(f"{_NUMBER}-from-{_NUMBER}-{_NUMBER}")
 class Position(NamedTuple):
     """The order of commits. Step numbers play no part in it."""
 
-    attempt: int
+    claim_number: int
     sequence: int
 
     @property
     def name(self) -> str:
-        return f"{self.attempt:06d}-{self.sequence:08d}"
+        return f"{self.claim_number:06d}-{self.sequence:08d}"
 
 
 START = Position(0, 0)
 
 
-class Entry(NamedTuple):
+class CheckpointId(NamedTuple):
     """A checkpoint, as its manifest's name describes it."""
 
-    attempt: int
+    claim_number: int
     sequence: int
     step: int
     final: bool = False
 
     @property
+    def attempt(self) -> int:
+        """The name that release 0.1 gave to `claim_number`."""
+        return self.claim_number
+
+    @property
     def position(self) -> Position:
-        return Position(self.attempt, self.sequence)
+        return Position(self.claim_number, self.sequence)
 
     @property
     def name(self) -> str:
@@ -51,15 +56,15 @@ def position_of(name: str) -> Position | None:
     return Position(int(match[1]), int(match[2])) if match else None
 
 
-def marker_name(attempt: int, parent: Position) -> str:
-    return f"{attempt:06d}-from-{parent.name}"
+def marker_name(claim_number: int, parent: Position) -> str:
+    return f"{claim_number:06d}-from-{parent.name}"
 
 
 @dataclass(frozen=True)
 class Listing:
     """One look at a manifests folder: every manifest in commit order, and where each attempt began."""
 
-    entries: list[Entry]
+    entries: list[CheckpointId]
     parents: dict[int, Position]
 
     @staticmethod
@@ -67,7 +72,7 @@ class Listing:
         entries, parents = [], {}
         for name in names:
             if match := _MANIFEST.fullmatch(name):
-                entries.append(Entry(int(match[1]), int(match[2]), int(match[3]), bool(match[4])))
+                entries.append(CheckpointId(int(match[1]), int(match[2]), int(match[3]), bool(match[4])))
             elif (match := _MARKER.fullmatch(name)) and int(match[2]) < int(match[1]):
                 parents[int(match[1])] = Position(int(match[2]), int(match[3]))
         return Listing(sorted(entries), parents)
@@ -75,18 +80,19 @@ class Listing:
     def line(self, head: Position) -> dict[int, int]:
         """The last sequence of each attempt that leads to `head`."""
         last_sequences = {}
-        known = sorted({entry.attempt for entry in self.entries} | set(self.parents))
-        while head.attempt > 0:
-            last_sequences[head.attempt] = head.sequence
+        known = sorted({entry.claim_number for entry in self.entries} | set(self.parents))
+        while head.claim_number > 0:
+            last_sequences[head.claim_number] = head.sequence
             # A marker can only be lost by hand. Assume then that the attempt went on from the one before.
-            head = self.parents.get(head.attempt) or Position(
-                max((attempt for attempt in known if attempt < head.attempt), default=0), sys.maxsize
+            head = self.parents.get(head.claim_number) or Position(
+                max((claim_number for claim_number in known if claim_number < head.claim_number), default=0),
+                sys.maxsize,
             )
         return last_sequences
 
-    def history(self, head: Position | None = None) -> list[Entry]:
+    def history(self, head: Position | None = None) -> list[CheckpointId]:
         """The checkpoints that lead to `head`, by default the highest, oldest first."""
         if not self.entries:
             return []
         line = self.line(head or self.entries[-1].position)
-        return [entry for entry in self.entries if entry.sequence <= line.get(entry.attempt, -1)]
+        return [entry for entry in self.entries if entry.sequence <= line.get(entry.claim_number, -1)]

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 
-Reasons = dict[Entry, str]
-MetricsOf = Callable[[Entry], Mapping[str, float]]
+Reasons = dict[CheckpointId, str]
+MetricsOf = Callable[[CheckpointId], Mapping[str, float]]
 
 # With a single checkpoint, one damaged file would lose the job.
 _FEWEST_BY_DEFAULT = 2
@@ -24,15 +24,15 @@ class Best:
     count: int = 1
 
 
-def keep_last(history: Sequence[Entry], count: int) -> Reasons:
+def keep_last(history: Sequence[CheckpointId], count: int) -> Reasons:
     return dict.fromkeys(history[-count:], f"one of the last {count}" if count > 1 else "the last")
 
 
-def keep_every(history: Sequence[Entry], steps: int) -> Reasons:
+def keep_every(history: Sequence[CheckpointId], steps: int) -> Reasons:
     return {entry: f"a multiple of {steps}" for entry in history if entry.step % steps == 0}
 
 
-def keep_best(history: Sequence[Entry], best: Best, metrics_of: MetricsOf) -> Reasons:
+def keep_best(history: Sequence[CheckpointId], best: Best, metrics_of: MetricsOf) -> Reasons:
     """A checkpoint that lacks the metric, or has NaN for it, is never the best. Of equals, the earlier wins."""
     scores = {entry: metrics_of(entry).get(best.metric, math.nan) for entry in history}
     scored = [entry for entry in history if not math.isnan(scores[entry])]
@@ -69,16 +69,16 @@ class Retention:
     def keeps_everything(self) -> bool:
         return self == Retention()
 
-    def keeps_for_good(self, entry: Entry) -> bool:
+    def keeps_for_good(self, entry: CheckpointId) -> bool:
         """Whether no later save can make this checkpoint expire."""
         return self.keeps_everything or (self.keep_every is not None and entry.step % self.keep_every == 0)
 
-    def contested(self, history: Sequence[Entry], metrics_of: MetricsOf) -> list[Reasons]:
+    def contested(self, history: Sequence[CheckpointId], metrics_of: MetricsOf) -> list[Reasons]:
         """The places that a later save can take away."""
         best = [keep_best(history, self.keep_best, metrics_of)] if self.keep_best else []
         return [keep_last(history, self.keep_last or _FEWEST_BY_DEFAULT), *best]
 
-    def reasons(self, history: Sequence[Entry], metrics_of: MetricsOf) -> Reasons:
+    def reasons(self, history: Sequence[CheckpointId], metrics_of: MetricsOf) -> Reasons:
         if self.keeps_everything:
             return dict.fromkeys(history, "every checkpoint is kept")
         verdicts = self.contested(history, metrics_of)

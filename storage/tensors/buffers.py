@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from stepsafe.storage.format.manifest import LARGEST_FILE
-from stepsafe.storage.tensors.snapshot import Part, Shard
+from stepsafe.storage.tensors.snapshot import FilePlan, Part
 from stepsafe.storage.tensors.tree import TORCH_DTYPES
 
 # One page more lets a reader see that a file is longer than it should be.
@@ -61,11 +61,11 @@ class DeviceCopies:
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._may_use_cuda = torch.cuda.is_initialized()
 
-    def fill(self, buffer: Buffer, windows: list[torch.Tensor], shard: Shard, split: bool) -> None:
+    def fill(self, buffer: Buffer, windows: list[torch.Tensor], plan: FilePlan, split: bool) -> None:
         if split:
-            sources = [self._source(index, part) for index, part in zip(shard.tensors, shard.parts, strict=True)]
+            sources = [self._source(index, part) for index, part in zip(plan.tensors, plan.parts, strict=True)]
         else:
-            sources = [self._sources[index] for index in shard.tensors]
+            sources = [self._sources[index] for index in plan.tensors]
         if not (self._may_use_cuda and any(source.is_cuda for source in sources)):
             torch._foreach_copy_(windows, sources)
             return

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, some_lines
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import Contents, Piece, StoredTensor
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.stream import Stream
 from stepsafe.storage.tensors.buffers import Buffer, tensor_in
 from stepsafe.storage.tensors.jax import rebuild
-from stepsafe.storage.tensors.shards import Chunked, whole
+from stepsafe.storage.tensors.shards import Sharded, whole
 from stepsafe.storage.tensors.tree import (
     DEEPEST,
     MALFORMED,
@@ -33,7 +33,7 @@ from stepsafe.storage.tensors.tree import (
     only_keys,
 )
 
-_Chunks = list[tuple[list[int], int]]
+_Shards = list[tuple[list[int], int]]
 
 # torch's planners take a second to load and most checkpoints have no shards, so functions import them as needed.
 if TYPE_CHECKING:
@@ -44,18 +44,18 @@ logger = logging.getLogger(__name__)
 
 READERS = 4
 _SMALLEST_BUFFERED = 1 << 20
-_Copy = tuple[Piece, torch.Tensor]
+_Transfer = tuple[Piece, torch.Tensor]
 
 # Chunks of which only a part is needed are read whole, this many bytes of them at a time.
 _SCRATCH_BYTES = 64 << 20
 
-Read = tuple[Chunked, "ReadItem", torch.Tensor]
+Read = tuple[Sharded, "ReadItem", torch.Tensor]
 """A stored tensor, the planner's choice of a region in one of its chunks, and the memory that the region goes to."""
 
 
 def restore(
     stream: Stream,
-    entry: Entry,
+    entry: CheckpointId,
     contents: Contents,
     into: Any = None,
     only: Sequence[Any] | None = None,
@@ -83,7 +83,7 @@ def restore(
     return rebuild(into, decode(_Loaded(contents, loaded, iter(assembled), outline)))
 
 
-def _assemble(stream: Stream, contents: Contents, assemblies: list[tuple[Chunked, Any]]) -> list[torch.Tensor]:
+def _assemble(stream: Stream, contents: Contents, assemblies: list[tuple[Sharded, Any]]) -> list[torch.Tensor]:
     if not assemblies:
         return []
     wanted = [
@@ -108,8 +108,8 @@ class _Needs:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
         self._table = contents.tensors
-        self._chunks: set[int] = set()
-        self.assemblies: list[tuple[Chunked, Any]] = []
+        self._shards: set[int] = set()
+        self.assemblies: list[tuple[Sharded, Any]] = []
         self.tensors: set[int] = set()
         self.blobs: set[int] = set()
         self.targets: dict[int, torch.Tensor] = {}
@@ -117,25 +117,25 @@ class _Needs:
         self.mismatches: list[str] = []
 
     def tensor(self, index: int, target: Any, path: str) -> None:
-        self._use(index, self._chunks if _is_sharded(target) else self.tensors)
+        self._use(index, self._shards if _is_sharded(target) else self.tensors)
         if self._fits(target, TORCH_DTYPES[self._table[index].dtype], self._table[index].shape, path):
             if _is_sharded(target):
                 self.assemblies.append((whole(self._contents, index), target))
             else:
                 self.targets[index] = target
 
-    def shards(self, dtype: torch.dtype, shape: list[int], chunks: _Chunks, target: Any, path: str) -> None:
-        for offsets, index in chunks:
-            self._use(index, self._chunks)
+    def sharded(self, dtype: torch.dtype, shape: list[int], shards: _Shards, target: Any, path: str) -> None:
+        for offsets, index in shards:
+            self._use(index, self._shards)
             bounds = zip(offsets, self._table[index].shape, shape, strict=True)
             if self._table[index].base is not None and self._table[index].size > self._table[index].extent:
                 raise ValueError(f"a chunk of {path} repeats its elements")
             if not all(0 <= start <= start + size <= end for start, size, end in bounds):
                 raise ValueError(f"a chunk of {path} lies outside it")
-        if sum(math.prod(self._table[index].shape) for _, index in chunks) != math.prod(shape):
+        if sum(math.prod(self._table[index].shape) for _, index in shards) != math.prod(shape):
             raise ValueError(f"the chunks of {path} do not add up to it")
         self._fits(target, dtype, tuple(shape), path)
-        self.assemblies.append((Chunked(dtype, torch.Size(shape), chunks), target))
+        self.assemblies.append((Sharded(dtype, torch.Size(shape), shards), target))
 
     def blob(self, index: int) -> None:
         self._use(index, self.blobs)
@@ -145,7 +145,7 @@ class _Needs:
     def _use(self, index: int, uses: set[int]) -> None:
         # Once each, or a small tree could ask for any number of copies.
         known = type(index) is int and 0 <= index < len(self._table)
-        if not known or index in self.tensors or index in self.blobs or index in self._chunks:
+        if not known or index in self.tensors or index in self.blobs or index in self._shards:
             raise ValueError("a tensor's number is unknown or repeated")
         uses.add(index)
 
@@ -174,7 +174,7 @@ class _Loaded:
             return torch.empty(self._table[index].shape, dtype=TORCH_DTYPES[self._table[index].dtype], device="meta")
         return next(self._assembled) if _is_sharded(target) else self._loaded[index]
 
-    def shards(self, dtype: torch.dtype, shape: list[int], chunks: _Chunks, target: Any, path: str) -> torch.Tensor:
+    def sharded(self, dtype: torch.dtype, shape: list[int], shards: _Shards, target: Any, path: str) -> torch.Tensor:
         if self._outline:
             return torch.empty(shape, dtype=dtype, device="meta")
         return next(self._assembled)
@@ -229,7 +229,7 @@ class _Reader:
         self._contents = contents
         self._local = threading.local()
         self._failed = False
-        self._copies: dict[str, list[_Copy]] = defaultdict(list)
+        self._transfers: dict[str, list[_Transfer]] = defaultdict(list)
         self._dtypes: dict[Piece, str] = {}
         self._fresh: set[str] = set()
         for index, destination in destinations.items():
@@ -238,19 +238,19 @@ class _Reader:
             for piece in stored.pieces:
                 count = piece.size // whole.itemsize
                 part = whole if len(stored.pieces) == 1 else whole.view(-1)[start : start + count]
-                self._copies[piece.file].append((piece, part))
+                self._transfers[piece.file].append((piece, part))
                 self._dtypes[piece] = stored.dtype
                 start += count
                 if given.get(index) is not destination:
                     self._fresh.add(piece.file)
 
     def read(self) -> None:
-        if len(self._copies) < 2:
-            for name in self._copies:
+        if len(self._transfers) < 2:
+            for name in self._transfers:
                 self._read_file(name)
             return
         with ThreadPoolExecutor(READERS, "stepsafe-read") as threads:
-            list(threads.map(self._read_file, self._copies))
+            list(threads.map(self._read_file, self._transfers))
 
     def _read_file(self, name: str) -> None:
         if self._failed:
@@ -266,9 +266,9 @@ class _Reader:
         with torch.inference_mode():
             sources = [
                 tensor_in(data, self._dtypes[piece], piece.offset, piece.size).view(part.shape)
-                for piece, part in self._copies[name]
+                for piece, part in self._transfers[name]
             ]
-            torch._foreach_copy_([part for _, part in self._copies[name]], sources)
+            torch._foreach_copy_([part for _, part in self._transfers[name]], sources)
 
     def _verified(self, name: str) -> memoryview:
         expected = self._contents.files[name]
@@ -286,7 +286,7 @@ class _Reader:
         """A frozen base model, freshly built, can stand in for the damaged file that every checkpoint shares."""
         return name not in self._fresh and all(
             digest(part.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data) == piece.xxh3
-            for piece, part in self._copies[name]
+            for piece, part in self._transfers[name]
         )
 
 
@@ -324,17 +324,17 @@ def _fill(target: torch.Tensor, source: torch.Tensor) -> None:
         target.copy_(source)
 
 
-def for_planner(contents: Contents, stored: Chunked) -> TensorStorageMetadata:
+def for_planner(contents: Contents, stored: Sharded) -> TensorStorageMetadata:
     from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
 
-    chunks = [
+    shards = [
         ChunkStorageMetadata(torch.Size(offsets), torch.Size(contents.tensors[number].shape))
-        for offsets, number in stored.chunks
+        for offsets, number in stored.shards
     ]
-    return TensorStorageMetadata(TensorProperties(stored.dtype), stored.shape, chunks)
+    return TensorStorageMetadata(TensorProperties(stored.dtype), stored.shape, shards)
 
 
-def assemble(stream: Stream, contents: Contents, wanted: Iterable[tuple[Chunked, Any]]) -> None:
+def assemble(stream: Stream, contents: Contents, wanted: Iterable[tuple[Sharded, Any]]) -> None:
     """Fill each tensor, or this rank's shard of each DTensor, from stored shards that may be cut in another way.
 
     torch.distributed.checkpoint's planner says which part goes where. A rank reads only the shards that overlap its
@@ -359,7 +359,7 @@ def perform(stream: Stream, contents: Contents, reads: Iterable[Read]) -> None:
     direct: dict[int, torch.Tensor] = {}
     partial: dict[int, list[tuple[ReadItem, torch.Tensor]]] = defaultdict(list)
     for stored, item, target in reads:
-        number = stored.chunks[item.storage_index.index or 0][1]
+        number = stored.shards[item.storage_index.index or 0][1]
         if item.lengths == contents.tensors[number].shape and target.dtype == stored.dtype and number not in direct:
             direct[number] = target
         else:
@@ -367,9 +367,9 @@ def perform(stream: Stream, contents: Contents, reads: Iterable[Read]) -> None:
     load_tensors(stream, contents, direct, direct)
     for numbers in _batches(contents, sorted(partial)):
         with torch.no_grad():
-            for number, chunk in load_tensors(stream, contents, numbers).items():
+            for number, shard in load_tensors(stream, contents, numbers).items():
                 for item, target in partial[number]:
-                    target.copy_(_region(chunk, item.storage_offsets, item.lengths))
+                    target.copy_(_region(shard, item.storage_offsets, item.lengths))
 
 
 def _region(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]) -> torch.Tensor:

@@ -11,22 +11,22 @@ import torch
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.manifest import Contents
-from stepsafe.storage.tensors.tree import DEEPEST, TORCH_DTYPES, Decoder, Shards, child_path
+from stepsafe.storage.tensors.tree import DEEPEST, TORCH_DTYPES, Decoder, LocalShards, child_path
 
 
-class Chunked(NamedTuple):
+class Sharded(NamedTuple):
     dtype: torch.dtype
     shape: torch.Size
-    chunks: list[Any]
+    shards: list[Any]
     """Pairs of offsets and a tensor's number. For a sharded tensor this is the tree's own list."""
 
 
-def whole(contents: Contents, number: int) -> Chunked:
+def whole(contents: Contents, number: int) -> Sharded:
     stored = contents.tensors[number]
-    return Chunked(TORCH_DTYPES[stored.dtype], torch.Size(stored.shape), [([0] * len(stored.shape), number)])
+    return Sharded(TORCH_DTYPES[stored.dtype], torch.Size(stored.shape), [([0] * len(stored.shape), number)])
 
 
-def chunks_by_path(contents: Contents) -> dict[str, Chunked]:
+def shards_by_path(contents: Contents) -> dict[str, Sharded]:
     finder = _Finder(contents)
     Decoder(finder).decode(contents.tree)
     return finder.found
@@ -35,19 +35,19 @@ def chunks_by_path(contents: Contents) -> dict[str, Chunked]:
 class _Finder:
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
-        self.found: dict[str, Chunked] = {}
+        self.found: dict[str, Sharded] = {}
 
     def tensor(self, index: int, target: Any, path: str) -> None:
         self.found.setdefault(path, whole(self._contents, index))
 
-    def shards(self, dtype: torch.dtype, shape: list[int], chunks: list[Any], target: Any, path: str) -> None:
-        self.found[path] = Chunked(dtype, torch.Size(shape), chunks)
+    def sharded(self, dtype: torch.dtype, shape: list[int], shards: list[Any], target: Any, path: str) -> None:
+        self.found[path] = Sharded(dtype, torch.Size(shape), shards)
 
     def blob(self, index: int) -> None:
         return None
 
 
-def _with_shards(value: Any, path: str, found: dict[str, Shards], depth: int) -> Any:
+def _with_shards(value: Any, path: str, found: dict[str, LocalShards], depth: int) -> Any:
     if isinstance(value, torch.Tensor):
         module = sys.modules.get("torch.distributed.tensor")
         if module is not None and isinstance(value, module.DTensor):
@@ -64,12 +64,12 @@ def _with_shards(value: Any, path: str, found: dict[str, Shards], depth: int) ->
     return value
 
 
-def _own_shard(tensor: Any, path: str) -> Shards:
+def _own_shard(tensor: Any, path: str) -> LocalShards:
     if any(placement.is_partial() for placement in tensor.placements):
         raise BadInput(f"Cannot save the state: {path} is a partial sum over ranks. Redistribute it first.")
     offsets = _offsets(tensor.shape, tensor.device_mesh, tensor.placements)
     local = tensor.to_local()
-    return Shards(
+    return LocalShards(
         tuple(tensor.shape), tensor.dtype, [(offsets, local)] if offsets is not None and local.numel() else []
     )
 

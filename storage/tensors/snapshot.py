@@ -24,7 +24,7 @@ _LARGEST_PART = LARGEST_FILE - (8 << 10)
 
 
 def geometry(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
-    """All that `Memory` depends on, cheap enough to compare at every save."""
+    """All that `TensorTable` depends on, cheap enough to compare at every save."""
     first_user: dict[int, int] = {}
     found = []
     for index, tensor in enumerate(tensors):
@@ -45,13 +45,13 @@ class _Span:
     size: int
 
 
-class Memory:
+class TensorTable:
     """The manifest's tensor table, less the pieces. Spans are numbered after the state's own tensors."""
 
     def __init__(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
         self._taken = {"__metadata__"}  # safetensors reserves it
         self._spans: list[_Span] = []
-        self.table = [self._by_value(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
+        self.rows = [self._by_value(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
         self.users: dict[int, list[int]] = {}
         groups: dict[int, list[int]] = defaultdict(list)
         for index, (*_, owner) in enumerate(geometry(tensors)):
@@ -59,7 +59,7 @@ class Memory:
                 groups[owner].append(index)
         for group in groups.values():
             if len(group) > 1 or overlaps_itself(tensors[group[0]].shape, tensors[group[0]].stride()):
-                self._share(group, tensors)
+                self._alias(group, tensors)
 
     def sources(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """What to copy for each row of the table."""
@@ -78,7 +78,7 @@ class Memory:
             self._unique(name), DTYPE_NAMES[tensor.dtype], shape, (), stride if keep and not usual else None
         )
 
-    def _share(self, group: list[int], tensors: Sequence[torch.Tensor]) -> None:
+    def _alias(self, group: list[int], tensors: Sequence[torch.Tensor]) -> None:
         starts = {index: int(tensors[index].storage_offset()) * tensors[index].itemsize for index in group}
         ends = {i: starts[i] + span(tensors[i].shape, tensors[i].stride()) * tensors[i].itemsize for i in group}
         start, end = min(starts.values()), max(ends.values())
@@ -86,16 +86,14 @@ class Memory:
         base = next((i for i in group if start % widest == 0 and _fills(tensors[i], starts[i], start, end)), None)
         if base is None:
             start -= start % _WIDEST_ELEMENT
-            base = len(self.table)
+            base = len(self.rows)
             self._spans.append(_Span(max(group, key=ends.__getitem__), start, end - start))
-            self.table.append(
-                StoredTensor(self._unique(f"{self.table[group[0]].name}:shared"), "uint8", (end - start,))
-            )
+            self.rows.append(StoredTensor(self._unique(f"{self.rows[group[0]].name}:shared"), "uint8", (end - start,)))
         self.users[base] = group
         for index in group:
             if index != base:
                 stride, offset = tensors[index].stride(), starts[index] - start
-                self.table[index] = replace(self.table[index], stride=stride, base=base, offset=offset)
+                self.rows[index] = replace(self.rows[index], stride=stride, base=base, offset=offset)
 
     def _unique(self, path: str) -> str:
         name = candidate = path.encode(errors="replace").decode()[-_LONGEST_NAME:] or "state"
@@ -121,7 +119,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shard:
+class FilePlan:
     """One data file's worth of parts, each with its tensor's number and its offset in the file."""
 
     header: bytes
@@ -131,7 +129,7 @@ class Shard:
     size: int
 
     @staticmethod
-    def of(numbered: Iterable[tuple[int, Part]]) -> Shard:
+    def of(numbered: Iterable[tuple[int, Part]]) -> FilePlan:
         # safetensors allows no gaps, so the widest elements go first and every part is aligned.
         ordered = sorted(numbered, key=lambda each: -DTYPES[each[1].dtype].itemsize)
         entries, offsets, end = [], [], 0
@@ -143,21 +141,21 @@ class Shard:
         text += b" " * (-(8 + len(text)) % _ALIGNMENT)
         header = struct.pack("<Q", len(text)) + text
         parts, tensors = [part for _, part in ordered], [index for index, _ in ordered]
-        return Shard(header, parts, tensors, [len(header) + offset for offset in offsets], len(header) + end)
+        return FilePlan(header, parts, tensors, [len(header) + offset for offset in offsets], len(header) + end)
 
 
-def pack(table: Sequence[StoredTensor], indices: Iterable[int]) -> list[Shard]:
+def pack(rows: Sequence[StoredTensor], indices: Iterable[int]) -> list[FilePlan]:
     groups: list[list[tuple[int, Part]]] = []
     room = 0
     for index in indices:
-        for part in _parts(table[index]):
+        for part in _parts(rows[index]):
             needed = part.size + len(_entry(part, LARGEST_FILE)) + 1
             if needed > room:
                 groups.append([])
                 room = LARGEST_FILE - _HEADER_ALLOWANCE
             groups[-1].append((index, part))
             room -= needed
-    return [Shard.of(group) for group in groups]
+    return [FilePlan.of(group) for group in groups]
 
 
 def _parts(tensor: StoredTensor) -> Iterator[Part]:

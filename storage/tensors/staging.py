@@ -24,15 +24,15 @@ from stepsafe.storage.format.manifest import (
 )
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.tensors.buffers import Buffer, DeviceCopies, tensor_in
-from stepsafe.storage.tensors.shards import chunks_by_path
-from stepsafe.storage.tensors.snapshot import Memory, Part, Shard, geometry, pack
+from stepsafe.storage.tensors.shards import shards_by_path
+from stepsafe.storage.tensors.snapshot import FilePlan, Part, TensorTable, geometry, pack
 from stepsafe.storage.tensors.tree import Flattened
 
 WRITERS = 4
 FROZEN_CHECK_EVERY = 25
 # Keeping an old file for less than this saves little, and makes every load read the rest of it.
 _LEAST_REUSED_BYTES = 256 << 10
-_LEAST_REUSED_SHARE = 1 / 16
+_LEAST_REUSED_FRACTION = 1 / 16
 
 
 class Placed(NamedTuple):
@@ -40,7 +40,7 @@ class Placed(NamedTuple):
     file: DataFile
 
 
-class _Written(NamedTuple):
+class _WrittenFile(NamedTuple):
     placed: dict[Part, Placed]
     bytes_written: int = 0
     cpu_seconds: float = 0.0
@@ -50,7 +50,7 @@ class _Written(NamedTuple):
 class _Slot:
     """A shard, and the buffer that it always passes through."""
 
-    shard: Shard
+    plan: FilePlan
     buffer: Buffer
     frozen: bool
     windows: list[torch.Tensor] = field(init=False)
@@ -59,12 +59,12 @@ class _Slot:
     def __post_init__(self) -> None:
         self.windows = [
             tensor_in(self.buffer.bytes, part.dtype, offset, part.size).view(part.shape)
-            for part, offset in zip(self.shard.parts, self.shard.offsets, strict=True)
+            for part, offset in zip(self.plan.parts, self.plan.offsets, strict=True)
         ]
 
 
 @dataclass(frozen=True)
-class Described:
+class Snapshot:
     """A state that can be saved. Its tensors are still the caller's."""
 
     tree: Any
@@ -72,7 +72,7 @@ class Described:
     sources: list[torch.Tensor]
 
 
-class Snapshot(NamedTuple):
+class Written(NamedTuple):
     contents: Contents
     bytes_written: int
     cpu_seconds: float
@@ -88,14 +88,14 @@ class Stager:
         self._buffers: list[Buffer] = []
         self._threads = ThreadPoolExecutor(WRITERS, "stepsafe-write")
         self._signature: Any = None
-        self._memory = Memory([], [])
+        self._table = TensorTable([], [])
         self._slots: list[_Slot] = []
         self._previous: dict[Part, Placed] = {}
         self._saves = 0
 
     def describe(
         self, state: Any, frozen: Iterable[torch.Tensor] = (), views: Mapping[str, bytes] | None = None
-    ) -> Described:
+    ) -> Snapshot:
         """Check a state and lay it out. A refusal here leaves the stager as it was."""
         flat, attachments = Flattened(state), {}
         for path, data in (views or {}).items():
@@ -110,26 +110,26 @@ class Stager:
         )
         signature = (flat.names, geometry(flat.tensors), fixed)
         if signature != self._signature:
-            self._lay_out(Memory(flat.names, flat.tensors), fixed)
+            self._lay_out(TensorTable(flat.names, flat.tensors), fixed)
             self._signature = signature
-        return Described(flat.tree, attachments, self._memory.sources(flat.tensors))
+        return Snapshot(flat.tree, attachments, self._table.sources(flat.tensors))
 
-    def allocate(self, described: Described) -> None:
+    def allocate(self, snapshot: Snapshot) -> None:
         for slot in self._slots:
-            slot.buffer.touch(slot.shard.size)
-            if any(described.sources[index].is_cuda for index in slot.shard.tensors):
+            slot.buffer.touch(slot.plan.size)
+            if any(snapshot.sources[index].is_cuda for index in slot.plan.tensors):
                 slot.buffer.pin()
 
-    def stage(self, described: Described, prefix: str, final: bool = False) -> Callable[[], Snapshot]:
+    def stage(self, snapshot: Snapshot, prefix: str, final: bool = False) -> Callable[[], Written]:
         """Copy the state last described. The function returned makes it durable, and must return before the next."""
         check_frozen = final or self._saves % FROZEN_CHECK_EVERY == 0
         self._saves += 1
-        table, placed = self._memory.table, {}
-        copies = DeviceCopies(described.sources)
+        rows, placed = self._table.rows, {}
+        copies = DeviceCopies(snapshot.sources)
         copied: list[tuple[_Slot, str]] = []
         filled: set[Buffer] = set()
-        writes: list[Future[_Written]] = []
-        busy: dict[Buffer, Future[_Written]] = {}
+        writes: list[Future[_WrittenFile]] = []
+        busy: dict[Buffer, Future[_WrittenFile]] = {}
 
         def start_writes() -> None:
             copies.wait()
@@ -141,21 +141,21 @@ class Stager:
 
         with torch.no_grad():
             for number, slot in enumerate(self._slots):
-                if slot.frozen and not check_frozen and all(part in self._previous for part in slot.shard.parts):
-                    placed.update({part: self._previous[part] for part in slot.shard.parts})
+                if slot.frozen and not check_frozen and all(part in self._previous for part in slot.plan.parts):
+                    placed.update({part: self._previous[part] for part in slot.plan.parts})
                     continue
                 # Writers compete with the copy for cores and memory, so they start early only to free a buffer.
                 if slot.buffer in filled:
                     start_writes()
                 if slot.buffer in busy:
                     busy.pop(slot.buffer).result()
-                copies.fill(slot.buffer, slot.windows, slot.shard, slot.split)
+                copies.fill(slot.buffer, slot.windows, slot.plan, slot.split)
                 copied.append((slot, f"{prefix}-{number:04d}.safetensors"))
                 filled.add(slot.buffer)
         copies.finish()
-        tree, attachments, shards = described.tree, described.attachments, [slot.shard for slot in self._slots]
+        tree, attachments, plans = snapshot.tree, snapshot.attachments, [slot.plan for slot in self._slots]
 
-        def make_durable() -> Snapshot:
+        def make_durable() -> Written:
             start_writes()
             # After one failure the rest would only fail too, each taking its time about it.
             for write in wait(writes, return_when=FIRST_EXCEPTION).not_done:
@@ -167,8 +167,8 @@ class Stager:
             for each in written:
                 placed.update(each.placed)
             self._previous = placed
-            contents = _contents(tree, attachments, table, shards, placed)
-            return Snapshot(contents, size, sum(each.cpu_seconds for each in written))
+            contents = _contents(tree, attachments, rows, plans, placed)
+            return Written(contents, size, sum(each.cpu_seconds for each in written))
 
         return make_durable
 
@@ -178,42 +178,42 @@ class Stager:
             buffer.unpin()
         self._buffers, self._slots, self._signature = [], [], None
 
-    def _lay_out(self, memory: Memory, fixed: set[int]) -> None:
-        rows = range(len(memory.table))
-        frozen = {row for row in rows if fixed.issuperset(memory.users.get(row, [row]))}
-        live_shards = pack(memory.table, (row for row in rows if row not in frozen))
-        frozen_shards = pack(memory.table, sorted(frozen))
+    def _lay_out(self, table: TensorTable, fixed: set[int]) -> None:
+        rows = range(len(table.rows))
+        frozen = {row for row in rows if fixed.issuperset(table.users.get(row, [row]))}
+        live_plans = pack(table.rows, (row for row in rows if row not in frozen))
+        frozen_plans = pack(table.rows, sorted(frozen))
         # Frozen tensors are seldom copied, so they pass through a few buffers instead of keeping their own.
-        count = min(self._most_buffers, max(len(live_shards), min(WRITERS, len(frozen_shards) + len(live_shards))))
+        count = min(self._most_buffers, max(len(live_plans), min(WRITERS, len(frozen_plans) + len(live_plans))))
         self._buffers += [Buffer() for _ in range(count - len(self._buffers))]
-        self._memory = memory
+        self._table = table
         self._slots = [
-            _Slot(shard, self._buffers[number % count], frozen=number < len(frozen_shards))
-            for number, shard in enumerate([*frozen_shards, *live_shards])
+            _Slot(plan, self._buffers[number % count], frozen=number < len(frozen_plans))
+            for number, plan in enumerate([*frozen_plans, *live_plans])
         ]
         for slot in self._slots:
-            pairs = zip(slot.shard.tensors, slot.shard.parts, strict=True)
-            slot.split = any(memory.table[index].size != part.size for index, part in pairs)
+            pairs = zip(slot.plan.tensors, slot.plan.parts, strict=True)
+            slot.split = any(table.rows[index].size != part.size for index, part in pairs)
 
-    def _write(self, slot: _Slot, name: str) -> _Written:
+    def _write(self, slot: _Slot, name: str) -> _WrittenFile:
         began = time.thread_time()
-        shard, data = slot.shard, slot.buffer.bytes
-        offsets = dict(zip(shard.parts, shard.offsets, strict=True))
+        plan, data = slot.plan, slot.buffer.bytes
+        offsets = dict(zip(plan.parts, plan.offsets, strict=True))
         hashes = {part: digest(data[offset : offset + part.size]) for part, offset in offsets.items()}
         placed = self._reusable(hashes, slot.frozen)
-        if len(placed) == len(shard.parts):
-            return _Written(placed, 0, time.thread_time() - began)
+        if len(placed) == len(plan.parts):
+            return _WrittenFile(placed, 0, time.thread_time() - began)
         if placed:
             # Close the gaps in place. The header only shrinks, so every part moves towards the start.
-            shard = Shard.of(each for each in zip(shard.tensors, shard.parts, strict=True) if each[1] not in placed)
-            for part, offset in zip(shard.parts, shard.offsets, strict=True):
+            plan = FilePlan.of(each for each in zip(plan.tensors, plan.parts, strict=True) if each[1] not in placed)
+            for part, offset in zip(plan.parts, plan.offsets, strict=True):
                 slot.buffer.move(offset, offsets[part], part.size)
-        data[: len(shard.header)] = shard.header
-        file = DataFile(shard.size, digest(data[: shard.size]))
-        self._files.write(f"{self._folder}/{name}", data[: shard.size])
-        for part, offset in zip(shard.parts, shard.offsets, strict=True):
+        data[: len(plan.header)] = plan.header
+        file = DataFile(plan.size, digest(data[: plan.size]))
+        self._files.write(f"{self._folder}/{name}", data[: plan.size])
+        for part, offset in zip(plan.parts, plan.offsets, strict=True):
             placed[part] = Placed(Piece(name, offset, part.size, hashes[part]), file)
-        return _Written(placed, shard.size, time.thread_time() - began)
+        return _WrittenFile(placed, plan.size, time.thread_time() - began)
 
     def _reusable(self, hashes: dict[Part, str], frozen: bool) -> dict[Part, Placed]:
         """The parts that the previous save holds already."""
@@ -232,45 +232,45 @@ class Stager:
         return {
             part: old
             for part, old in same.items()
-            if reused[old.piece.file] >= max(_LEAST_REUSED_BYTES, _LEAST_REUSED_SHARE * old.file.size)
+            if reused[old.piece.file] >= max(_LEAST_REUSED_BYTES, _LEAST_REUSED_FRACTION * old.file.size)
         }
 
 
 def _contents(
     tree: Any,
     attachments: dict[str, Attachment],
-    table: list[StoredTensor],
-    shards: list[Shard],
+    rows: list[StoredTensor],
+    plans: list[FilePlan],
     placed: dict[Part, Placed],
 ) -> Contents:
-    pieces: list[list[Piece]] = [[] for _ in table]
-    for shard in shards:
-        for index, part in zip(shard.tensors, shard.parts, strict=True):
+    pieces: list[list[Piece]] = [[] for _ in rows]
+    for plan in plans:
+        for index, part in zip(plan.tensors, plan.parts, strict=True):
             pieces[index].append(placed[part].piece)
     tensors = [
         StoredTensor(row.name, row.dtype, row.shape, tuple(its), row.stride, row.base, row.offset)
-        for row, its in zip(table, pieces, strict=True)
+        for row, its in zip(rows, pieces, strict=True)
     ]
     files = dict(sorted({each.piece.file: each.file for each in placed.values()}.items()))
     return Contents(tree, tensors, files, attachments)
 
 
-def merge(whole: Snapshot, others: Sequence[Snapshot]) -> Snapshot:
+def merge(whole: Written, others: Sequence[Written]) -> Written:
     """Enter the other ranks' shards in rank 0's tree."""
     tensors, files = list(whole.contents.tensors), dict(whole.contents.files)
-    stored = chunks_by_path(whole.contents)
+    stored = shards_by_path(whole.contents)
     for other in others:
         first = len(tensors)
         tensors += [
             each if each.base is None else replace(each, base=first + each.base) for each in other.contents.tensors
         ]
         files |= other.contents.files
-        for path, theirs in chunks_by_path(other.contents).items():
+        for path, theirs in shards_by_path(other.contents).items():
             if path not in stored or stored[path].shape != theirs.shape:
                 raise BadInput(f"Cannot save the state: the ranks do not all have the same {path}.")
-            stored[path].chunks.extend([offsets, first + number] for offsets, number in theirs.chunks)
+            stored[path].shards.extend([offsets, first + number] for offsets, number in theirs.shards)
     for path, each in stored.items():
-        if sum(torch.Size(tensors[number].shape).numel() for _, number in each.chunks) != each.shape.numel():
+        if sum(torch.Size(tensors[number].shape).numel() for _, number in each.shards) != each.shape.numel():
             raise BadInput(f"Cannot save the state: the ranks' shards of {path} do not add up to one tensor.")
     written = whole.bytes_written + sum(other.bytes_written for other in others)
-    return Snapshot(replace(whole.contents, tensors=tensors, files=files), written, whole.cpu_seconds)
+    return Written(replace(whole.contents, tensors=tensors, files=files), written, whole.cpu_seconds)

@@ -39,12 +39,12 @@ _MOST_FIELDS = 1024
 
 
 @dataclass(frozen=True)
-class Shards:
+class LocalShards:
     """One tensor given in parts, each with its offset along every dimension. It loads as a whole tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    chunks: list[tuple[tuple[int, ...], torch.Tensor]]
+    shards: list[tuple[tuple[int, ...], torch.Tensor]]
 
 
 class Flattened:
@@ -92,9 +92,9 @@ class Flattened:
             return self._array(value, path)
         if isinstance(value, np.dtype):
             return {"numpy_dtype": _numpy_name(value, path)}
-        if kind is Shards:
-            chunks = [[list(at), self._tensor(part, f"{path}{list(at)}")] for at, part in value.chunks]
-            return {"shards": [DTYPE_NAMES[value.dtype], list(value.shape), chunks]}
+        if kind is LocalShards:
+            shards = [[list(at), self._tensor(part, f"{path}{list(at)}")] for at, part in value.shards]
+            return {"shards": [DTYPE_NAMES[value.dtype], list(value.shape), shards]}
         if is_jax(value):
             return self._encode(to_plain(value), path, depth)
         raise _refusal(path, f"is a {kind.__module__}.{kind.__qualname__}")
@@ -195,8 +195,8 @@ class Tensors(Protocol):
 
     def tensor(self, index: int, target: Any, path: str) -> torch.Tensor | None: ...
 
-    def shards(
-        self, dtype: torch.dtype, shape: list[int], chunks: list[tuple[list[int], int]], target: Any, path: str
+    def sharded(
+        self, dtype: torch.dtype, shape: list[int], shards: list[tuple[list[int], int]], target: Any, path: str
     ) -> torch.Tensor | None: ...
 
     def blob(self, index: int) -> np.ndarray[Any, Any] | None:
@@ -230,7 +230,7 @@ class Decoder:
         if tag == "deque":
             return collections.deque(self._items(body[0], None, path, depth), body[1])
         if tag == "shards":
-            return self._tensors.shards(TORCH_DTYPES[body[0]], body[1], body[2], target, path)
+            return self._tensors.sharded(TORCH_DTYPES[body[0]], body[1], body[2], target, path)
         if tag in ("dict", "counter", "ordered", "defaultdict", "namedtuple"):
             return self._mapping(tag, body, target, path, depth)
         return (

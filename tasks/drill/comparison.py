@@ -39,9 +39,9 @@ def first_differing_latents(expected: Job, actual: Job) -> tuple[int, list[str]]
     return None
 
 
-def _result(store: CheckpointStore, step: int | None = None) -> Any:
+def _result(checkpoints: CheckpointStore, step: int | None = None) -> Any:
     """A journal also holds what differs between processes and decides nothing, such as unused generators."""
-    if (checkpoint := store.load(step)) is None or store.job.require().kind == "train":
+    if (checkpoint := checkpoints.load(step)) is None or checkpoints.job.require().kind == "train":
         return checkpoint and checkpoint.state
     return {key: value for key, value in checkpoint.state.items() if key.endswith("latents")}
 

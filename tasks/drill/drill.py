@@ -17,9 +17,9 @@ from typing import Any, Literal
 
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded, some_lines
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
-from stepsafe.storage.status import job_status, standing
+from stepsafe.storage.status import job_status, progress_of
 from stepsafe.tasks.drill.faults import DAMAGE, FREEZE, SIGTERM, Fault, Trace, damage_newest, plan_faults
 from stepsafe.tasks.kinds import kind_of
 from stepsafe.tasks.process.runner import DirectRunner
@@ -268,7 +268,7 @@ class _Trial:
         self._spec, self._traces, self._limit, self._cleanup = spec, traces, limit, cleanup
         self._legs: list[Leg] = []
         self._kept = self._damaged_steps = 0
-        self._head: Entry | None = None
+        self._head: CheckpointId | None = None
 
     def run(self, faults: list[Fault], total: int | None = None) -> None:
         frozen = None
@@ -294,7 +294,7 @@ class _Trial:
         return self._legs[-1]
 
     def _take_stock(self, fault: Fault, step: int) -> None:
-        kind, now = fault.kind, standing(self.job)
+        kind, now = fault.kind, progress_of(self.job)
         if (head := now.newest and now.newest[1]) != self._head:
             self._head, self._damaged_steps = head, 0
         if kind == DAMAGE:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stepsafe.storage.address import select_store
+from stepsafe.storage.address import select_stream
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
 
@@ -40,8 +40,8 @@ def plan_faults(count: int, seed: int, interval: int, total: int) -> list[Fault]
 
 def damage_newest(job: Job, instant: float) -> int:
     """Flip one bit that only the newest checkpoint needs. Returns the steps that this costs: 0 if it was not done."""
-    store = select_store(job)
-    stream, history = store.stream(), store.history()
+    checkpoints = select_stream(job)
+    stream, history = checkpoints.stream(), checkpoints.history()
     if not history or history[-1].final or (len(history) == 1 and job.require().kind == "train"):
         return 0
     newest = history[-1]

@@ -54,9 +54,9 @@ logger = logging.getLogger(__name__)
 _DTYPE, _FINGERPRINT = "dtype", "fingerprint"
 
 
-def check_job(job: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
+def check_job(document: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
     """Returns what job.json keeps as resolved. `arguments` names all that the job and its rows pass."""
-    spec = GenerateJob.model_validate(job)
+    spec = GenerateJob.model_validate(document)
     with_files_opened(spec.arguments)
     for lora in spec.lora:
         if not is_hub_id(lora.source):
@@ -80,9 +80,9 @@ def check_job(job: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -
     return {**source.pins, "steps": parameters.default_steps}
 
 
-def list_devices(job: dict[str, Any]) -> list[str]:
+def list_devices(document: dict[str, Any]) -> list[str]:
     """One for each child to start on this machine."""
-    resources = GenerateJob.model_validate(job).resources
+    resources = GenerateJob.model_validate(document).resources
     if resources.devices == "all":
         return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or [resolve_device("auto")]
     return [resolve_device(device) for device in resources.devices or [resources.device]]
@@ -126,26 +126,28 @@ def _memory_advice(spec: GenerateJob, loop: Loop | None) -> str:
     )
 
 
-_workers: dict[str, Worker] = {}
+_generators: dict[str, BatchGenerator] = {}
 
 
-def load(job: dict[str, Any], device: str, lane: list[int]) -> None:
-    _worker(job, device, lane)
+def load(document: dict[str, Any], device: str, lane: list[int]) -> None:
+    _generator(document, device, lane)
 
 
-def generate_batch(job: dict[str, Any], device: str, lane: list[int], assignment: dict[str, Any]) -> dict[str, Any]:
-    return _worker(job, device, lane).generate(Assignment.from_json(assignment))
+def generate_batch(
+    document: dict[str, Any], device: str, lane: list[int], assignment: dict[str, Any]
+) -> dict[str, Any]:
+    return _generator(document, device, lane).generate(Assignment.from_json(assignment))
 
 
-def _worker(job: dict[str, Any], device: str, lane: list[int]) -> Worker:
-    spec = GenerateJob.model_validate(job)
-    if spec.url not in _workers:
-        _workers[spec.url] = Worker(spec, device, (lane[0], lane[1]))
-        child.lifetime.callback(_workers.pop, spec.url)
-    return _workers[spec.url]
+def _generator(document: dict[str, Any], device: str, lane: list[int]) -> BatchGenerator:
+    spec = GenerateJob.model_validate(document)
+    if spec.url not in _generators:
+        _generators[spec.url] = BatchGenerator(spec, device, (lane[0], lane[1]))
+        child.lifetime.callback(_generators.pop, spec.url)
+    return _generators[spec.url]
 
 
-class Worker:
+class BatchGenerator:
     def __init__(self, spec: GenerateJob, device: str, lane: tuple[int, int]) -> None:
         self.spec = spec
         self.job = Job(spec.url)
@@ -168,13 +170,13 @@ class Worker:
         """Returns the batch's index rows, its number of steps, and how many of those were new."""
         batch, before = assignment.batch, self.steps_computed
         self.attempt.ensure_newest()
-        store = CheckpointStore(self.job, stream=batch.stream)
+        checkpoints = CheckpointStore(self.job, stream=batch.stream)
         with graceful_stop(), Journal.claim(self.job, batch.stream) as journal:
             assert journal.writer is not None
-            if not self._close_again(store, journal):
+            if not self._close_again(checkpoints, journal):
                 self._denoise(assignment, journal)
             final = journal.writer.history[-1]
-            rows = store.manifest(final).metadata["outputs"]
+            rows = checkpoints.manifest(final).metadata["outputs"]
             if not self.spec.keep_steps:
                 journal.writer.forget_earlier()
             self.saving_seconds += journal.saving_seconds
@@ -215,18 +217,18 @@ class Worker:
             stored = self.job.records.get(name)
         return stored
 
-    def _close_again(self, store: CheckpointStore, journal: Journal) -> bool:
+    def _close_again(self, checkpoints: CheckpointStore, journal: Journal) -> bool:
         """Finish for an attempt that committed the outputs, and died before it could say so."""
         final = journal.final_entry
         if final is None:
             return False
         try:
-            store.publish_views(final)
-            checkpoint = store.read(final)
+            checkpoints.publish_views(final)
+            checkpoint = checkpoints.read(final)
         except CorruptCheckpoint:
             return False
         # A writer deletes only below a checkpoint of its own.
-        views = {path: self.job.files.read(path) for path in store.manifest(final).views}
+        views = {path: self.job.files.read(path) for path in checkpoints.manifest(final).views}
         journal.close(final.step, {**checkpoint.state, "calls": []}, checkpoint.metadata, views)
         return True
 
@@ -258,24 +260,26 @@ class Worker:
 class _Reporter:
     """Ties one batch's loop to the job's progress, goal and budget."""
 
-    worker: Worker
+    generator: BatchGenerator
     assignment: Assignment
 
     def controls(self) -> Controls:
-        spec, limits = self.worker.spec, Limits(self.assignment.max_steps, self.assignment.deadline)
+        spec, limits = self.generator.spec, Limits(self.assignment.max_steps, self.assignment.deadline)
         intervals = spec.checkpoint.model_dump(exclude_none=True) or {"every_steps": 1}
-        before = self.worker.steps_computed
+        before = self.generator.steps_computed
         return Controls(
             Cadence(**intervals),
-            lambda _: limits.reason(self.worker.steps_computed - before, self.worker.attempt),
+            lambda _: limits.reason(self.generator.steps_computed - before, self.generator.attempt),
             self._on_step,
             self._on_resume,
             accept_rounding=spec.on_new_device == "continue",
         )
 
     def _on_step(self, loop: Loop) -> None:
-        self.worker.steps_computed += 1
-        self.worker.attempt.update(self.worker.steps_computed, self.worker.saving_seconds + loop.journal.saving_seconds)
+        self.generator.steps_computed += 1
+        self.generator.attempt.update(
+            self.generator.steps_computed, self.generator.saving_seconds + loop.journal.saving_seconds
+        )
         self._report(loop, loop.step)
 
     def _on_resume(self, loop: Loop) -> None:
@@ -284,9 +288,9 @@ class _Reporter:
 
     def _report(self, loop: Loop, step: int) -> None:
         goal = self.assignment.goal_if(loop.total)
-        if goal != self.worker.goal:
-            self.worker.goal = goal
-            set_goal(self.worker.job, goal, self.assignment.batches)
+        if goal != self.generator.goal:
+            self.generator.goal = goal
+            set_goal(self.generator.job, goal, self.assignment.batches)
         report(Progress(self.assignment.steps_done + step, goal))
 
 

@@ -42,7 +42,7 @@ def plan_generation(spec: GenerateJob) -> dict[str, Any]:
 
 def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = None) -> Outcome:
     job = Job(spec.url)
-    batches, outputs, devices = runner.run(
+    batches, outputs, devices = runner.run_task(
         "plan", lambda: _prepare(spec, job, runner, is_spread=spread is not None), job=job, retries=spec.retries
     )
     pending = [batch for batch in batches if batch.stream not in outputs.rows]
@@ -60,7 +60,7 @@ def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = No
         with suppress(StoreError):
             outputs.publish_index()
         raise
-    has_sheet = runner.run("publish", lambda: _publish(outputs), job=job, retries=spec.retries)
+    has_sheet = runner.run_task("publish", lambda: _publish(outputs), job=job, retries=spec.retries)
     if unfinished := [batch for batch in pending if batch.stream not in outputs.rows]:
         raise JobFailed(_failures(job, unfinished, batches, cause))
     set_goal(job, sum(outputs.steps.values()), len(batches))
@@ -80,7 +80,7 @@ def run_share(spec: GenerateJob, runner: Runner, share: Share) -> Outcome:
         outputs.refresh()
         return list(Plan.stored(job).batches.values()), outputs, _devices(spec, runner)
 
-    batches, outputs, devices = runner.run("read the plan", look, job=job, retries=spec.retries)
+    batches, outputs, devices = runner.run_task("read the plan", look, job=job, retries=spec.retries)
     lanes = Lanes(spec, job, runner, batches, outputs, share)
     lanes.run(devices)
     if lanes.failed:
@@ -105,7 +105,7 @@ def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tu
     job.probe()
     resolved = runner.supervisor().call(
         "stepsafe.tasks.generation.child:check_job",
-        job=child_spec(spec),
+        document=child_spec(spec),
         pins=identity.resolved if identity else {},
         arguments=_argument_names(spec, items),
     )
@@ -123,7 +123,9 @@ def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tu
 
 
 def _devices(spec: GenerateJob, runner: Runner) -> list[str]:
-    devices: list[str] = runner.supervisor().call("stepsafe.tasks.generation.child:list_devices", job=child_spec(spec))
+    devices: list[str] = runner.supervisor().call(
+        "stepsafe.tasks.generation.child:list_devices", document=child_spec(spec)
+    )
     return devices
 
 
@@ -154,7 +156,7 @@ def _publish(outputs: Outputs) -> bool:
 def _failures(job: Job, unfinished: Sequence[Batch], batches: Sequence[Batch], cause: str = "") -> str:
     lines = []
     for batch in unfinished[:_MOST_FAILURES_SHOWN]:
-        reason = job.records.hint(f"{FAILURES}/{batch.stream}") or cause or "no worker got to it"
+        reason = job.records.get_or_ignore(f"{FAILURES}/{batch.stream}") or cause or "no worker got to it"
         lines.append(f"  {batch.item_numbers}: {reason}")
     if len(unfinished) > len(lines):
         lines.append(f"  and {len(unfinished) - len(lines)} more batches, which `stepsafe plan` shows as not done")

@@ -26,7 +26,7 @@ from stepsafe.tasks.stopping import Limits, limits_for, paused
 
 logger = logging.getLogger(__name__)
 
-_WORKER = "stepsafe.tasks.generation.child"
+_CHILD = "stepsafe.tasks.generation.child"
 _INDEX_EVERY_SECONDS = 30
 
 
@@ -157,7 +157,7 @@ class Lanes:
 
     def _call(self, lane: _Lane, function: str, **arguments: Any) -> Any:
         where = {"device": lane.device, "lane": [lane.index, lane.of]}
-        return lane.child.call(f"{_WORKER}:{function}", job=self._child_spec, **where, **arguments)
+        return lane.child.call(f"{_CHILD}:{function}", document=self._child_spec, **where, **arguments)
 
     def _task(self, name: str, work: partial[Any]) -> Any:
-        return self._runner.run(name, work, job=self._job, retries=self._spec.retries)
+        return self._runner.run_task(name, work, job=self._job, retries=self._spec.retries)

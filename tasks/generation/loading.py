@@ -25,7 +25,7 @@ from stepsafe.storage import CheckpointStore, collector
 from stepsafe.storage.address import parse_address
 from stepsafe.storage.backends import on_hub
 from stepsafe.storage.errors import BadInput, StoreError, suggestion
-from stepsafe.storage.format.history import Entry, position_of
+from stepsafe.storage.format.history import CheckpointId, position_of
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.tasks.inputs.models import ModelSource, find_model, hub_refusal, is_hub_id, local_copy
 from stepsafe.tasks.inputs.user_code import load_function
@@ -51,13 +51,13 @@ def trained_model(text: str, pinned: str | None = None) -> TrainedModel | None:
     job = Job(url)
     if JOB_FILE not in _names_in(job):
         return None
-    store = CheckpointStore(job)
-    identity, entry = json.loads(pinned) if pinned else (job.require().id, _choose(store, step))
-    entry = Entry(*entry)
-    if identity != job.require().id or entry not in store.stream().listing().entries:
+    checkpoints = CheckpointStore(job)
+    identity, entry = json.loads(pinned) if pinned else (job.require().id, _choose(checkpoints, step))
+    entry = CheckpointId(*entry)
+    if identity != job.require().id or entry not in checkpoints.stream().listing().entries:
         raise BadInput(f"Step {entry.step} of {job.url}, which this job started with, is gone. Start a new job.")
     folder = cached_assets_path("stepsafe", "trained") / f"{identity}-{entry.position.name}"
-    lora = _exported(store, entry, folder).get("lora")
+    lora = _exported(checkpoints, entry, folder).get("lora")
     pin = json.dumps([identity, entry])
     if lora is None:
         return TrainedModel(str(folder), None, None, pin)
@@ -70,31 +70,31 @@ def _names_in(job: Job) -> dict[str, int]:
     return {} if "://" not in job.url and not Path(job.url).is_dir() else job.files.list()
 
 
-def _choose(store: CheckpointStore, step: int | None) -> Entry:
-    stream = store.stream()
+def _choose(checkpoints: CheckpointStore, step: int | None) -> CheckpointId:
+    stream = checkpoints.stream()
     found = stream.newest(lambda entry: (entry, stream.verify(entry)), step)
     if found is None or not found[1].metadata.keys() & {"pipeline", "lora"}:
         raise BadInput(
-            f"{store.url} has no checkpoint of the diffusion or lora recipe, so it cannot be a `model`. "
+            f"{checkpoints.url} has no checkpoint of the diffusion or lora recipe, so it cannot be a `model`. "
             "Train it first, or load your own recipe's weights with pipeline: file.py:function."
         )
     entry = found[0]
     with contextlib.suppress(StoreError):  # a store that may only be read
-        if not on_hub(store.url) and entry.position not in map(position_of, collector.lasting_pins(stream)):
+        if not on_hub(checkpoints.url) and entry.position not in map(position_of, collector.lasting_pins(stream)):
             collector.pin(stream, entry)
             logger.info(
-                "Pinned %s, so that it is kept while training goes on.", shlex.quote(f"{store.url}@{entry.step}")
+                "Pinned %s, so that it is kept while training goes on.", shlex.quote(f"{checkpoints.url}@{entry.step}")
             )
     return entry
 
 
-def _exported(store: CheckpointStore, entry: Entry, folder: Path) -> dict[str, Any]:
+def _exported(checkpoints: CheckpointStore, entry: CheckpointId, folder: Path) -> dict[str, Any]:
     """Returns the checkpoint's metadata. Files appear whole, and the last one says that the folder is."""
     from stepsafe.tasks.transfer.export import LORA_FILE, Choice, weights_at, write_export
 
     if not any((folder / name).exists() for name in ("model_index.json", LORA_FILE)):
-        write_export(weights_at(store, entry, Choice()), str(folder), {"format": "pt"})
-    return store.manifest(entry).metadata
+        write_export(weights_at(checkpoints, entry, Choice()), str(folder), {"format": "pt"})
+    return checkpoints.manifest(entry).metadata
 
 
 def locate(spec: GenerateJob, pins: Mapping[str, Any]) -> ModelSource:
@@ -104,10 +104,10 @@ def locate(spec: GenerateJob, pins: Mapping[str, Any]) -> ModelSource:
     if not is_hub_id(model):
         if revision is not None:
             raise BadInput(f"revision is for models on the Hub, and {model} is not one. Remove it.")
-        if trained := trained_model(model, pinned=collector.get("checkpoint")):
+        if trained := trained_model(model, pinned=pins.get("checkpoint")):
             model, revision, found = str(trained.model), trained.revision, {"checkpoint": trained.pin}
             lora = trained.lora and str(trained.lora)
-    source = find_model(model, collector.get("revision") or revision, modular="Modular" in (spec.pipeline or ""))
+    source = find_model(model, pins.get("revision") or revision, modular="Modular" in (spec.pipeline or ""))
     return replace(source, pins={**source.pins, **found}, trained_lora=lora)
 
 

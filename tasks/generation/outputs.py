@@ -140,11 +140,11 @@ class Outputs:
         return sorted((row for rows in list(self.rows.values()) for row in rows), key=lambda row: row["index"])
 
     def _publish_again(self, stream: str, done: Done) -> None:
-        store = CheckpointStore(self._job, stream=stream)
-        history = store.history()
+        checkpoints = CheckpointStore(self._job, stream=stream)
+        history = checkpoints.history()
         if not history or not history[-1].final:
             raise CorruptCheckpoint(f"An output of {stream} is missing from {self._job.url}, and so is its checkpoint")
-        store.publish_views(history[-1])
+        checkpoints.publish_views(history[-1])
         logger.info("Restored the outputs of %s from its checkpoint.", stream)
 
     def _tiles(self, names: Iterable[str]) -> list[Image.Image]:

@@ -91,7 +91,7 @@ class Runner(ABC):
         return early or Supervisor(environment, processes, launcher)
 
     @abstractmethod
-    def run(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
+    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
         """Do the work as one task. Raises `JobFailed` after `retries` more failures in a row with no progress."""
 
     def side_by_side(self, works: Sequence[Callable[[], T]]) -> list[T]:
@@ -126,12 +126,12 @@ class Runner(ABC):
         return False
 
 
-class Tries(Generic[T]):
+class Retries(Generic[T]):
     """One task's tries. Calling it makes the next; an error that it lets out as `retryable` has a try left."""
 
     def __init__(self, runner: Runner, name: str, work: Callable[[], T], job: Job, retries: int) -> None:
         self._runner, self._name, self._work, self._job, self._retries = runner, name, work, job, retries
-        self.fruitless = 0
+        self.failures_in_a_row = 0
         self._stepped = False
 
     def __call__(self) -> T:
@@ -151,17 +151,17 @@ class Tries(Generic[T]):
         self._stepped = True
 
     def _delay(self) -> int:
-        return min(1 << (self.fruitless - 1), _LONGEST_DELAY_SECONDS) if self.fruitless else 0
+        return min(1 << (self.failures_in_a_row - 1), _LONGEST_DELAY_SECONDS) if self.failures_in_a_row else 0
 
     def _count(self, error: StepsafeError) -> None:
         progressed = self._runner.advanced(self._job) and self._stepped
-        self.fruitless = 0 if progressed else self.fruitless + 1
-        if self.fruitless > self._retries:
-            times = "once" if self.fruitless == 1 else f"{self.fruitless} times in a row"
+        self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + 1
+        if self.failures_in_a_row > self._retries:
+            times = "once" if self.failures_in_a_row == 1 else f"{self.failures_in_a_row} times in a row"
             raise JobFailed(
                 f"{self._name} failed {times} with no progress (retries: {self._retries}). Last error: {error}"
             ) from error
-        when = "now" if progressed else f"in {self._delay()} s (retry {self.fruitless} of {self._retries})"
+        when = "now" if progressed else f"in {self._delay()} s (retry {self.failures_in_a_row} of {self._retries})"
         logger.warning("%s: %s. Trying again %s.", self._name, str(error).rstrip("."), when)
 
 
@@ -171,8 +171,8 @@ class DirectRunner(Runner):
     def __init__(self) -> None:
         super().__init__(uuid.uuid4().hex)
 
-    def run(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
-        tries = Tries(self, name, work, job, retries)
+    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
+        tries = Retries(self, name, work, job, retries)
         while True:
             try:
                 return tries()

@@ -15,8 +15,16 @@ from torch.nn.functional import mse_loss
 from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.storage.job import Job
 from stepsafe.tasks.media import grid_png
-from stepsafe.tasks.recipes import fit
 from stepsafe.tasks.recipes.base_model import BaseModel
+from stepsafe.tasks.recipes.fit import (
+    autocast,
+    denoising_target,
+    draw_timesteps,
+    fit,
+    publish_final_grid,
+    sample_generators,
+    seeded,
+)
 from stepsafe.tasks.recipes.images import MODES, ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import DiffusionParameters
 from stepsafe.tasks.training.run import Run
@@ -43,21 +51,21 @@ def train(run: Run, **parameters: Any) -> None:
     settings = DiffusionParameters(**parameters)
     files = ImageFiles(settings.data)
     classes = (run.job.require().resolved.get("classes") or files.classes()) if settings.class_conditional else []
-    with fit.seeded(run.seed):
+    with seeded(run.seed):
         unet, scheduler = _build(run.job, settings, len(classes))
     images = ImageFolder(files, settings, unet.config.sample_size, unet.config.in_channels, classes)
     run.metadata["pipeline"] = {"unet": _config_of(unet), "scheduler": _config_of(scheduler), "classes": classes}
 
     def loss_of(model: torch.nn.Module, batch: dict[str, Any]) -> torch.Tensor:
-        clean, generators = batch["pixels"].to(run.device), fit.sample_generators(batch)
+        clean, generators = batch["pixels"].to(run.device), sample_generators(batch)
         labels = batch["label"].to(run.device) if classes else None
-        timesteps = fit.draw_timesteps(generators, scheduler.config.num_train_timesteps).to(run.device)
+        timesteps = draw_timesteps(generators, scheduler.config.num_train_timesteps).to(run.device)
         noise = randn_tensor(clean.shape, generators, run.device)
-        with fit.autocast(settings, run.device):
+        with autocast(settings, run.device):
             predicted = model(scheduler.add_noise(clean, noise, timesteps), timesteps, labels, return_dict=False)[0]
-        return mse_loss(predicted.float(), fit.denoising_target(scheduler, clean, noise, timesteps))
+        return mse_loss(predicted.float(), denoising_target(scheduler, clean, noise, timesteps))
 
-    fit.fit(run, settings, unet, images, loss_of, lambda: _draw(unet, scheduler.config, classes, settings))
+    fit(run, settings, unet, images, loss_of, lambda: _draw(unet, scheduler.config, classes, settings))
 
 
 def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
@@ -65,7 +73,7 @@ def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
     described = weights.metadata["pipeline"]
     unet = unet_from(described["unet"], weights.tensors).to(device)
     grid = _draw(unet, described["scheduler"], described["classes"], DiffusionParameters(**parameters))
-    return fit.publish_final_grid(url, grid)
+    return publish_final_grid(url, grid)
 
 
 def _build(job: Job, settings: DiffusionParameters, classes: int) -> tuple[Any, Any]:

@@ -19,9 +19,16 @@ from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import Job
 from stepsafe.tasks.media import grid_png
-from stepsafe.tasks.recipes import fit
 from stepsafe.tasks.recipes.base_model import BaseModel
-from stepsafe.tasks.recipes.fit import denoising_target, draw_timesteps
+from stepsafe.tasks.recipes.fit import (
+    autocast,
+    denoising_target,
+    draw_timesteps,
+    fit,
+    publish_final_grid,
+    sample_generators,
+    seeded,
+)
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import LoraParameters
 from stepsafe.tasks.training.run import Run
@@ -175,15 +182,15 @@ def train(run: Run, **parameters: Any) -> None:
     }
 
     def loss_of(model: torch.nn.Module, batch: dict[str, Any]) -> torch.Tensor:
-        generators = fit.sample_generators(batch)
+        generators = sample_generators(batch)
         with torch.no_grad():
             latents = tuning.family.encode(batch["pixels"].to(run.device), generators)
-        with fit.autocast(settings, run.device):
+        with autocast(settings, run.device):
             predicted, target = tuning.family.predict(model, latents, texts.get(batch["caption"]), generators)
         return mse_loss(predicted.float(), target)
 
     images = ImageFolder(files, settings, tuning.side, captions=captions)
-    fit.fit(run, settings, tuning.denoiser, images, loss_of, lambda: tuning.draw(texts, prompts))
+    fit(run, settings, tuning.denoiser, images, loss_of, lambda: tuning.draw(texts, prompts))
 
 
 def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
@@ -198,7 +205,7 @@ def sample(url: str, parameters: dict[str, Any], device: str) -> list[str]:
         for name, tensor in weights.tensors.items():
             entries[name].copy_(tensor)
         tuning.denoiser.to(device).eval()
-        return fit.publish_final_grid(url, tuning.draw(texts, prompts))
+        return publish_final_grid(url, tuning.draw(texts, prompts))
 
 
 def _adapter_config(settings: LoraParameters) -> dict[str, Any]:
@@ -270,7 +277,7 @@ class _Tuning:
         for target in settings.target_modules:
             if not any(name.endswith(f".{target}") for name in names):
                 raise BadInput(f'target_modules: no layer of {type(self.denoiser).__name__} is called "{target}".')
-        with fit.seeded(seed):
+        with seeded(seed):
             self.denoiser.add_adapter(LoraConfig(**_adapter_config(settings), init_lora_weights="gaussian"))
         for parameter in self.denoiser.parameters():
             if parameter.requires_grad:
@@ -279,7 +286,7 @@ class _Tuning:
     def draw(self, texts: _Texts, prompts: list[str]) -> bytes:
         tiles = []
         for seed, prompt in enumerate(prompts):
-            with fit.autocast(self._settings, self._device):
+            with autocast(self._settings, self._device):
                 latents = self.family.pipeline(
                     **texts.get([prompt], guided=True),
                     height=self.side,

@@ -25,7 +25,7 @@ from stepsafe.tasks.rng import capture_generators, restore_generators
 
 _LIBRARIES = ("torch", "diffusers", "transformers")
 
-Record = dict[str, Any]
+StoredCall = dict[str, Any]
 _MADE_FROM_CONTROLNET = re.compile(r"controlnet_\w*samples|controlnet_hidden_states|block_additional_residual")
 
 logger = logging.getLogger(__name__)
@@ -88,27 +88,27 @@ class Call:
     def holds_nan(self) -> bool:
         return any(tensor.isnan().any() for tensor in find(torch.Tensor, [self.args, self.kwargs]))
 
-    def record(self) -> tuple[Any, Record]:
+    def record(self) -> tuple[Any, StoredCall]:
         """Run it. The record either holds the output, or says under "again" why the call cannot be replayed."""
         digests, generators = self.digests(), self._generator_states()
         output = self.run()
-        record: Record = {"model": self.model, "arguments": digests}
+        stored: StoredCall = {"model": self.model, "arguments": digests}
         if changed := [name for name, value in self.digests().items() if digests.get(name) != value]:
-            return output, {**record, "again": f"it changes its argument {changed[0]}"}
+            return output, {**stored, "again": f"it changes its argument {changed[0]}"}
         try:
-            record["output"] = pack(output, self.device, "shape" if is_controlnet(self.model) else "copy")
+            stored["output"] = pack(output, self.device, "shape" if is_controlnet(self.model) else "copy")
         except Unstorable as error:
-            return output, {**record, "again": f"it returns {error}, which cannot be stored"}
+            return output, {**stored, "again": f"it returns {error}, which cannot be stored"}
         advanced = {name: now for name, now in self._generator_states().items() if not _same(now, generators.get(name))}
-        return output, {**record, "generators": advanced} if advanced else record
+        return output, {**stored, "generators": advanced} if advanced else stored
 
-    def replay(self, record: Record) -> Any:
-        advanced = record.get("generators", {})
+    def replay(self, stored: StoredCall) -> Any:
+        advanced = stored.get("generators", {})
         restore_generators({name: state for name, state in advanced.items() if isinstance(name, str)})
         for index, generator in enumerate(self._generators if advanced else ()):
             if index in advanced:
                 generator.set_state(advanced[index])
-        return unpack(record["output"], self.device)
+        return unpack(stored["output"], self.device)
 
     @cached_property
     def _generators(self) -> list[torch.Generator]:
@@ -137,8 +137,8 @@ class Recording:
         # Models with a call that replay has to run again, and models all of whose calls it has to.
         self._again: dict[str, str] = dict(journal.notes.get("again", {}))
         self._recompute: dict[str, str] = dict(journal.notes.get("recompute", {}))
-        self._in_step: list[Record] = []
-        self._unsaved: list[Record] = []
+        self._in_step: list[StoredCall] = []
+        self._unsaved: list[StoredCall] = []
         self._model_state: dict[str, Any] = {}
         self._model_state_is_stale = False
         self.due = False
@@ -147,11 +147,11 @@ class Recording:
         self._device = call.device
         self._model_state_is_stale = bool(self._model_state)
         with self._models[call.model].watching():
-            output, record = call.record()
-        self._in_step.append(record)
-        if "again" in record and call.model not in self._again:
-            self._again[call.model] = record["again"]
-            logger.warning("On a resume, calls of %s will be computed again where %s.", call.model, record["again"])
+            output, stored = call.record()
+        self._in_step.append(stored)
+        if "again" in stored and call.model not in self._again:
+            self._again[call.model] = stored["again"]
+            logger.warning("On a resume, calls of %s will be computed again where %s.", call.model, stored["again"])
         return output
 
     def end_step(self, step: int, is_last: bool) -> None:
@@ -206,8 +206,8 @@ class Playback:
     def __init__(self, journal: Journal, accept_rounding: bool) -> None:
         self._journal = journal
         self._accept_rounding = accept_rounding
-        self._checkpoints = journal.checkpoints()
-        self._records: deque[Record] = deque()
+        self._checkpoints = journal.read_all()
+        self._stored_calls: deque[StoredCall] = deque()
         self._current = self._read_next()
         self._moved = ""  # how the current checkpoint's environment differs from this one
         self.inexact = bool(journal.notes.get("inexact"))
@@ -215,29 +215,29 @@ class Playback:
         if self._current is not None:
             restore_generators(self._current.state["generators"])
 
-    def next_record(self, call: Call, step: int) -> Record | None:
+    def next_call(self, call: Call, step: int) -> StoredCall | None:
         """What the journal holds for this call, made after `step` whole steps. None once the journal has ended."""
-        while self._current is not None and not self._records:
+        while self._current is not None and not self._stored_calls:
             if step != self._current.step:
                 raise self.diverged(step, f"the recorded loop had made {self._current.step} steps by now")
             self._current = self._read_next()
         if self._current is None:
             return None
         self._note_environment(self._current.metadata["environment"], call.device, step)
-        record = self._records.popleft()
-        if record["model"] != call.model:
-            raise self.diverged(step, f"{call.model} was called where the journal has {record['model']}")
-        recorded, digests = record["arguments"], call.digests()
+        stored = self._stored_calls.popleft()
+        if stored["model"] != call.model:
+            raise self.diverged(step, f"{call.model} was called where the journal has {stored['model']}")
+        recorded, digests = stored["arguments"], call.digests()
         # After a move, rounding alone changes digests, so the latents are compared in their place.
         if recorded.keys() != digests.keys() or (recorded != digests and not self._moved):
             names = [name for name in {**recorded, **digests} if recorded.get(name) != digests.get(name)]
             raise self.diverged(step, f"{call.model} got another value for argument {', '.join(names)}")
-        return record
+        return stored
 
-    def must_compute(self, record: Record) -> bool:
-        notes, model = self._journal.notes, record["model"]
+    def must_compute(self, stored: StoredCall) -> bool:
+        notes, model = self._journal.notes, stored["model"]
         needs_real_inputs = bool(notes.get("again") or notes.get("recompute"))
-        return "again" in record or model in notes.get("recompute", ()) or (is_controlnet(model) and needs_real_inputs)
+        return "again" in stored or model in notes.get("recompute", ()) or (is_controlnet(model) and needs_real_inputs)
 
     def check_latents(self, step: int, name: str, latents: torch.Tensor | None) -> None:
         if self._current is None or self._current.step != step or latents is None:
@@ -249,9 +249,9 @@ class Playback:
             raise self.diverged(step - 1, "the scheduler gave other latents")
 
     def check_used_up(self, step: int) -> None:
-        while self._current is not None and not self._records:
+        while self._current is not None and not self._stored_calls:
             self._current = self._read_next()
-        if self._records:
+        if self._stored_calls:
             raise self.diverged(step, f"the loop ended, but {self._journal.step} steps were recorded")
 
     def diverged(self, step: int, what: str) -> Diverged:
@@ -268,7 +268,7 @@ class Playback:
     def _read_next(self) -> Any:
         checkpoint = next(self._checkpoints, None)
         if checkpoint is not None:
-            self._records.extend(checkpoint.state["calls"])
+            self._stored_calls.extend(checkpoint.state["calls"])
         return checkpoint
 
     def _note_environment(self, recorded: dict[str, str], device: torch.device, step: int) -> None:

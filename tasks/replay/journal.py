@@ -21,7 +21,7 @@ from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import MAIN
 
 if TYPE_CHECKING:
-    from stepsafe.storage.format.history import Entry
+    from stepsafe.storage.format.history import CheckpointId
     from stepsafe.storage.store import Checkpoint, Writer
 
 logger = logging.getLogger(__name__)
@@ -38,13 +38,13 @@ class JournalCut(Exception):
 class Journal:
     def __init__(self, job: Job, stream: str, closing: ExitStack | None = None) -> None:
         """Read-only, unless `Journal.claim` made it."""
-        self._store = CheckpointStore(job, stream=stream)
+        self._checkpoints = CheckpointStore(job, stream=stream)
         self._states = CheckpointStore(job, stream=stream + SIDE_STREAM_SUFFIX)
         self._closing = closing
         self._state_writer: Writer | None = None
         self.where = job.url if stream == MAIN else f"{job.url} ({stream})"
-        self.writer = closing.enter_context(self._store.writer()) if closing else None
-        self._entries: list[Entry] = list(self.writer.history if self.writer else self._store.history())
+        self.writer = closing.enter_context(self._checkpoints.writer()) if closing else None
+        self._entries: list[CheckpointId] = list(self.writer.history if self.writer else self._checkpoints.history())
         self._length = len(self._entries)
         self.notes: Mapping[str, Any] = {}
         """The newest checkpoint's metadata."""
@@ -64,7 +64,7 @@ class Journal:
         return self._entries[-1].step if self._entries else 0
 
     @property
-    def final_entry(self) -> Entry | None:
+    def final_entry(self) -> CheckpointId | None:
         return self._entries[-1] if self._entries and self._entries[-1].final else None
 
     @property
@@ -76,7 +76,7 @@ class Journal:
     def is_empty(self) -> bool:
         return self._length == 0
 
-    def checkpoints(self) -> Generator[Checkpoint, None, None]:
+    def read_all(self) -> Generator[Checkpoint, None, None]:
         """Oldest first, up to the first damaged one."""
         entries = list(self._entries)
         pool = ThreadPoolExecutor(_READ_AHEAD, "stepsafe-replay")
@@ -84,7 +84,7 @@ class Journal:
         try:
             for position in range(len(entries)):
                 ahead = entries[position + len(reads) : position + _READ_AHEAD]
-                reads.extend(pool.submit(self._store.read, entry) for entry in ahead)
+                reads.extend(pool.submit(self._checkpoints.read, entry) for entry in ahead)
                 try:
                     checkpoint = reads.popleft().result()
                     if checkpoint.metadata.get("position") != position:
@@ -143,11 +143,11 @@ class Journal:
         self.notes, self.model_state = {}, None
         reached = self._entries[length - 1].step if length else 0
         del self._entries[length:]
-        states: dict[str, Entry] | None = None
+        states: dict[str, CheckpointId] | None = None
         problem = None
         while self._entries:
             try:
-                notes = self._store.manifest(self._entries[-1]).metadata
+                notes = self._checkpoints.manifest(self._entries[-1]).metadata
                 if token := notes.get("model_state"):
                     states = self._state_entries() if states is None else states
                     if token not in states:
@@ -166,7 +166,7 @@ class Journal:
         if self.writer is not None:
             self.writer.continue_from(next(reversed(self._entries), None))
 
-    def _state_entries(self) -> dict[str, Entry]:
+    def _state_entries(self) -> dict[str, CheckpointId]:
         by_token = {}
         for entry in self._states.history():
             with suppress(CorruptCheckpoint):

@@ -203,15 +203,15 @@ class Loop:
     def denoiser_called(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         call = Call(name, run, args, kwargs, self._generators)
         try:
-            record = self._prepare(call)
-            if record is not None and not self._playback.must_compute(record):
+            stored = self._prepare(call)
+            if stored is not None and not self._playback.must_compute(stored):
                 self._playback.gave_stand_ins |= is_controlnet(name)
-                return call.replay(record)
+                return call.replay(stored)
         except Unstorable as error:
             raise _Exit(self._playback.diverged(self.step, f"the journal holds {error}")) from None
         except (StepsafeError, JournalCut) as error:
             raise _Exit(error) from None
-        if record is None:
+        if stored is None:
             return self._recording.run(call)
         with self._models[name].watching():
             return call.run()
@@ -227,8 +227,8 @@ class Loop:
         self._calls_in_step += 1
         if self._calls_in_step > _MOST_CALLS_IN_A_STEP:
             self._warn_of_no_steps()
-        record = None if self._live else self._playback.next_record(call, self.step)
-        if record is None and not self._live:
+        stored = None if self._live else self._playback.next_call(call, self.step)
+        if stored is None and not self._live:
             self._go_live(call)
         # A loop that has no steps must still heed Ctrl-C.
         reason = self._controls.should_stop(self.new_steps) if starts_step or self._warned else None
@@ -236,7 +236,7 @@ class Loop:
             self._save()
             self.journal.wait()
             raise paused(self.journal.where, max(self.step, self.journal.step), reason)
-        return record
+        return stored
 
     def _go_live(self, call: Call) -> None:
         if self.journal.writer is None:

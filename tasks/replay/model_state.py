@@ -40,7 +40,7 @@ _OUT_OF_REACH = (
 class ModelState:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = uncompiled(model)
-        self._snapshot: _Snapshot | None = None
+        self._attributes: _Attributes | None = None
         self._originals: dict[Slot, Any] = {}  # every slot that a call has changed, with its value before that
         self._owners: dict[str, Any] = {}
         self._unchecked_forward: Any = self._model.forward
@@ -51,7 +51,7 @@ class ModelState:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Around one live call. What the pipeline changes between calls is not state: replay repeats that."""
-        before = self._snapshot if self._snapshot and self._snapshot.is_current() else self._take_snapshot()
+        before = self._attributes if self._attributes and self._attributes.is_current() else self._read_attributes()
         forward, self._unchecked_forward = self._unchecked_forward, None
         outside = _frozen(_outer_variables(forward))
         try:
@@ -61,7 +61,7 @@ class ModelState:
                 if not _same(outside.get(name), value):
                     logger.warning(_OUT_OF_REACH, type(self._model).__name__, name)
             if not before.is_current():
-                self._originals.update(before.changes(self._take_snapshot()))
+                self._originals.update(before.changes(self._read_attributes()))
 
     def capture(self, home: torch.device) -> dict[Slot, Any]:
         """Raises Unstorable. Tensors are not copied, so save them before the model is called again."""
@@ -88,16 +88,16 @@ class ModelState:
         for (path, name), value in self._originals.items():
             _assign(self._owners[path], name, value)
         self._originals.clear()
-        self._snapshot = None
+        self._attributes = None
 
-    def _take_snapshot(self) -> _Snapshot:
+    def _read_attributes(self) -> _Attributes:
         owners = dict(_owners(self._model))
         self._owners.update(owners)
-        self._snapshot = _Snapshot(owners, ignored=set(self._originals))
-        return self._snapshot
+        self._attributes = _Attributes(owners, ignored=set(self._originals))
+        return self._attributes
 
 
-class _Snapshot:
+class _Attributes:
     """The attributes of some objects, with a check for changes that is cheap enough for every call."""
 
     def __init__(self, owners: dict[str, Any], ignored: set[Slot]) -> None:
@@ -145,7 +145,7 @@ class _Snapshot:
         except LookupError:
             return False
 
-    def changes(self, later: _Snapshot) -> dict[Slot, Any]:
+    def changes(self, later: _Attributes) -> dict[Slot, Any]:
         """The slots that differ in a later snapshot, with their values in this one."""
         versions = zip(self._tensor_slots, self._tensors, self._versions, strict=True)
         written = {slot for slot, tensor, version in versions if tensor._version != version}

@@ -74,7 +74,7 @@ def parse_duration(value: Any) -> Any:
     return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
 
 
-def _share(value: Any) -> Any:
+def _overhead(value: Any) -> Any:
     if isinstance(value, str) and (percent := re.fullmatch(r"\s*(\d+[.,]?\d*|\.\d+)\s*%\s*", value)):
         return float(percent[1].replace(",", ".")) / 100
     if type(value) in (int, float) and value >= 1:
@@ -144,7 +144,7 @@ def resolve_location(text: str, info: ValidationInfo) -> str:
 Name = Annotated[str, BeforeValidator(_name)]
 _TEXT_OR_NUMBER = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}]})
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _TEXT_OR_NUMBER]
-Share = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_share), _TEXT_OR_NUMBER]
+Overhead = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_overhead), _TEXT_OR_NUMBER]
 TimeOfDay = Annotated[str, BeforeValidator(_time_of_day)]
 Device = Annotated[str, BeforeValidator(_device)]
 Location = Annotated[str, AfterValidator(_location)]
@@ -201,7 +201,7 @@ class CheckpointSpec(Spec):
     every_seconds: Duration | None = Field(
         default=None, description="Save when this long has passed, such as 60 or 10 min."
     )
-    overhead: Share | None = Field(
+    overhead: Overhead | None = Field(
         default=None, description="Save as often as this share of the loop's time allows, such as 2%."
     )
 

@@ -260,14 +260,14 @@ def load_trainable(model: torch.nn.Module, path: str | os.PathLike[str], *, stri
         trainable = [key for key, entry in entries.items() if getattr(entry, "requires_grad", False)]
         missing = [key for key in trainable if id(entries[key]) not in filled]
         report = LoadReport(missing, [key for key in tensors if key not in entries], metadata)
-        shared = {key: tensor for key, tensor in tensors.items() if key in entries}
+        known = {key: tensor for key, tensor in tensors.items() if key in entries}
         shapes = Mismatch()
-        for key, tensor in shared.items():
+        for key, tensor in known.items():
             shapes.compare_tensors((key,), entries[key], tensor.to("meta", entries[key].dtype))
         problems = {"Missing trainable keys": missing, "Unexpected keys": report.unexpected} if strict else {}
         problems["Other shapes"] = shapes.different
         if lines := titled_lines(problems):
             raise BadInput(f"{source} does not fit this {type(model).__name__}, so nothing was loaded.{lines}")
-        for key, tensor in shared.items():
+        for key, tensor in known.items():
             entries[key].detach().copy_(tensor)
     return report

@@ -8,22 +8,22 @@ from contextlib import ExitStack, suppress
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, Superseded
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from stepsafe.storage.stream import Row
 from stepsafe.tasks.training.context import Context
-from stepsafe.tasks.training.metrics import Copy, MetricCopies
+from stepsafe.tasks.training.metrics import Tracker, Trackers
 
 _VIEWS_COMPLETE = "views-complete"
 
 
 class Bookkeeping:
-    def __init__(self, context: Context, trackers: Sequence[type[Copy]], total_steps: int, stack: ExitStack) -> None:
+    def __init__(self, context: Context, trackers: Sequence[type[Tracker]], total_steps: int, stack: ExitStack) -> None:
         store = self._store = context.store
         self._trackers = trackers
         self._mirror = None
-        self._copies: MetricCopies | None = None
+        self._trackers_: Trackers | None = None
         if mirror := context.options.checkpoint.mirror:
             from stepsafe.storage.mirror import Mirror
 
@@ -33,15 +33,15 @@ class Bookkeeping:
         self.attempt: Attempt = stack.enter_context(Attempt.begin(store.job, details=dict(context.details)))
         stack.callback(self._close_copies)
 
-    def go_on_from(self, entry: Entry | None) -> None:
+    def go_on_from(self, entry: CheckpointId | None) -> None:
         if entry is not None:
             with suppress(CorruptCheckpoint):  # a lost picture is no reason to stop
                 self._store.publish_views(entry)  # the last attempt may have died between its commit and these
-        self._copies = MetricCopies(self._store.job, self._store.log(entry) if entry else [], self._trackers)
+        self._trackers_ = Trackers(self._store.job, self._store.log(entry) if entry else [], self._trackers)
 
     def committed(self, rows: list[Row]) -> None:
-        if self._copies is not None:
-            self._copies.committed(rows)
+        if self._trackers_ is not None:
+            self._trackers_.committed(rows)
         if self._mirror is not None:
             self._mirror.poke()
 
@@ -50,17 +50,17 @@ class Bookkeeping:
         self._store.job.records.put(_VIEWS_COMPLETE, self._store.history()[-1].name)
 
     def _close_copies(self) -> None:
-        copies, self._copies = self._copies, None
-        if copies is not None:
-            copies.close()
+        trackers_, self._trackers_ = self._trackers_, None
+        if trackers_ is not None:
+            trackers_.close()
 
 
-def complete_views(store: CheckpointStore, final: Entry, trackers: Sequence[type[Copy]]) -> None:
+def complete_views(store: CheckpointStore, final: CheckpointId, trackers: Sequence[type[Tracker]]) -> None:
     """For a job that was killed just after its final commit. A store that may only be read is left as it is."""
-    if store.job.records.hint(_VIEWS_COMPLETE) != final.name:
+    if store.job.records.get_or_ignore(_VIEWS_COMPLETE) != final.name:
         with suppress(StoreError, CorruptCheckpoint):
             store.publish_views(final)
-            MetricCopies(store.job, store.log(final), trackers).close()
+            Trackers(store.job, store.log(final), trackers).close()
             store.job.records.put(_VIEWS_COMPLETE, final.name)
 
 

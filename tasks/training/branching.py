@@ -12,13 +12,13 @@ from stepsafe.storage import Checkpoint, CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.collector import pinned
 from stepsafe.storage.errors import BadInput, Paused, suggestion
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import JOB_FILE, Identity, Job
 from stepsafe.storage.stream import Row
 from stepsafe.tasks.specs.job_file import apply_override, validate
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
-from stepsafe.tasks.training.metrics import MetricCopies
-from stepsafe.tasks.training.resume import RANKS, Notes
+from stepsafe.tasks.training.metrics import Trackers
+from stepsafe.tasks.training.resume import RANKS, RunMetadata
 
 # The copy streams through this much memory, beside the state itself.
 _STAGING_BYTES = 128 << 20
@@ -32,12 +32,12 @@ class Fork(NamedTuple):
 
 def fork(source: Job, step: int | None, target: Job, overrides: Sequence[str] = (), reset: Sequence[str] = ()) -> Fork:
     """The new job gets its own copy of the checkpoint and the metrics, so it outlives its parent."""
-    identity, store = _training_job(source), CheckpointStore(source)
+    identity, checkpoints = _training_job(source), CheckpointStore(source)
     definition = _overridden(identity.definition, overrides)
     if target.identity() is not None and not _is_unfinished_fork(target):
         raise BadInput(f"There is a job at {target.url} already. Choose another name, or remove it with `stepsafe rm`.")
-    checkpoint, rows = _read(store, step)
-    notes = Notes.of(checkpoint.metadata)
+    checkpoint, rows = _read(checkpoints, step)
+    notes = RunMetadata.of(checkpoint.metadata)
     for name in reset:
         if name not in notes.kinds:
             known = ", ".join(notes.kinds)
@@ -77,13 +77,13 @@ def _is_unfinished_fork(job: Job) -> bool:
     return identity is not None and "forked_from" in identity.resolved and not CheckpointStore(job).history()
 
 
-def _read(store: CheckpointStore, step: int | None) -> tuple[Checkpoint, list[Row]]:
-    def read(entry: Entry) -> tuple[Checkpoint, list[Row]]:
-        with pinned(store.stream(), entry):
-            return store.read(entry), store.log(entry)
+def _read(checkpoints: CheckpointStore, step: int | None) -> tuple[Checkpoint, list[Row]]:
+    def read(entry: CheckpointId) -> tuple[Checkpoint, list[Row]]:
+        with pinned(checkpoints.stream(), entry):
+            return checkpoints.read(entry), checkpoints.log(entry)
 
-    if (found := store.stream().newest(read, step)) is None:
-        raise BadInput(f"{store.url} has no checkpoint yet.")
+    if (found := checkpoints.stream().newest(read, step)) is None:
+        raise BadInput(f"{checkpoints.url} has no checkpoint yet.")
     return found
 
 
@@ -95,8 +95,8 @@ def _commit(job: Job, checkpoint: Checkpoint, rows: list[Row], in_place: bool = 
             writer.save(
                 checkpoint.step, checkpoint.state, metrics=checkpoint.metrics, metadata=checkpoint.metadata, log=log
             )
-        set_goal(job, Notes.of(checkpoint.metadata).total_steps or None)
-        MetricCopies(job, rows).close()
+        set_goal(job, RunMetadata.of(checkpoint.metadata).total_steps or None)
+        Trackers(job, rows).close()
         attempt.end(Paused("", checkpoint.step, "stop"))
 
 

@@ -40,40 +40,40 @@ class JobRun(Run):
         return self._loop.interruption
 
 
-def prepare(spec: dict[str, Any], run_id: str) -> None:
+def prepare(document: dict[str, Any], run_id: str) -> None:
     """Create the job, check its data and fill the caches, on one process however many will train."""
-    job_spec = validate(TrainJob, spec)
-    recipe, job = BUILT_IN[job_spec.recipe], Job(job_spec.url)
-    resolve_device(job_spec.resources.device)
-    require_import(job, job_spec.mapping)
-    job.identify("train", job_spec.definition(), lambda: load_function(recipe.resolve)(job_spec.parameters))
-    limits_for(job, job_spec.budget, run_id)  # the night starts now
+    spec = validate(TrainJob, document)
+    recipe, job = BUILT_IN[spec.recipe], Job(spec.url)
+    resolve_device(spec.resources.device)
+    require_import(job, spec.mapping)
+    job.identify("train", spec.definition(), lambda: load_function(recipe.resolve)(spec.parameters))
+    limits_for(job, spec.budget, run_id)  # the night starts now
     try:
-        load_function(recipe.prepare)(job.url, job_spec.parameters)
+        load_function(recipe.prepare)(job.url, spec.parameters)
     except Exception as error:
         record_early_failure(job, error)
         raise
 
 
-def train(spec: dict[str, Any], run_id: str) -> None:
-    job_spec = validate(TrainJob, spec)
-    built_in = BUILT_IN.get(job_spec.recipe)
-    function = load_function(built_in.train if built_in else job_spec.recipe)
+def train(document: dict[str, Any], run_id: str) -> None:
+    spec = validate(TrainJob, document)
+    built_in = BUILT_IN.get(spec.recipe)
+    function = load_function(built_in.train if built_in else spec.recipe)
     function = getattr(function, "stepsafe_recipe", function)  # under @stepsafe.task
-    _check_call(function, job_spec)
+    _check_call(function, spec)
     source = source_hash(function)
-    with JobRun(job_spec, run_id, source) as run:
+    with JobRun(spec, run_id, source) as run:
         if run.rank == 0:
-            _report_mended_source(run.job, job_spec.recipe, source)
-        function(run, **job_spec.parameters)
+            _report_mended_source(run.job, spec.recipe, source)
+        function(run, **spec.parameters)
         if problem := run.why_unfinished():
             raise problem
 
 
-def sample(spec: dict[str, Any]) -> list[str]:
-    job_spec = validate(TrainJob, spec)
-    draw = load_function(BUILT_IN[job_spec.recipe].sample)
-    return list(draw(job_spec.url, job_spec.parameters, resolve_device(job_spec.resources.device)))
+def sample(document: dict[str, Any]) -> list[str]:
+    spec = validate(TrainJob, document)
+    draw = load_function(BUILT_IN[spec.recipe].sample)
+    return list(draw(spec.url, spec.parameters, resolve_device(spec.resources.device)))
 
 
 def _check_call(function: Callable[..., Any], spec: TrainJob) -> None:

@@ -79,7 +79,7 @@ class Batching:
         """What defines the result, in the form that `settings.py` compares."""
         return {name: repr(getattr(self, name)) for name in ("batch_size", "accumulate", "shuffle")}
 
-    def share(self, rank: int, world_size: int) -> range:
+    def rank_slice(self, rank: int, world_size: int) -> range:
         """The places in each global batch that this rank works on."""
         if self.batch_size < world_size:
             raise BadInput(
@@ -114,7 +114,7 @@ def _shuffles(loader: DataLoader[Any]) -> bool:
     )
 
 
-class Position(NamedTuple):
+class DataPosition(NamedTuple):
     epoch: int = 0
     offset: int = 0
     """Places of that epoch's order that are used up."""
@@ -122,7 +122,7 @@ class Position(NamedTuple):
 
 class Draw(NamedTuple):
     key: int | str
-    after: Position
+    after: DataPosition
 
 
 @dataclass(frozen=True)
@@ -164,7 +164,9 @@ class Catalogue:
 class SampleOrder:
     """An epoch that has begun keeps the samples it began with, or new ones would reshuffle what was already seen."""
 
-    def __init__(self, current: Catalogue, seed: int, shuffle: bool, start: Position, begun: Catalogue | None) -> None:
+    def __init__(
+        self, current: Catalogue, seed: int, shuffle: bool, start: DataPosition, begun: Catalogue | None
+    ) -> None:
         self._current = current
         self._seed = seed
         self._shuffle = shuffle
@@ -185,7 +187,7 @@ class SampleOrder:
                 key = catalogue.keys[places[offset]]
                 if key in self._current:
                     ended = offset + 1 == catalogue.size
-                    yield Draw(key, Position(epoch + 1, 0) if ended else Position(epoch, offset + 1))
+                    yield Draw(key, DataPosition(epoch + 1, 0) if ended else DataPosition(epoch, offset + 1))
             epoch, first = epoch + 1, 0
 
     def _places(self, epoch: int, size: int) -> Any:
@@ -213,11 +215,11 @@ def _report_changes(old: Catalogue, new: Catalogue, joining: int) -> None:
 class Feed(ABC):
     """`position` is always that after the last batch handed out, however far workers have read ahead."""
 
-    def __init__(self, batching: Batching, seed: int, share: range) -> None:
+    def __init__(self, batching: Batching, seed: int, rank_slice: range) -> None:
         self._batching = batching
         self._seed = seed
-        self._share = slice(share.start, share.stop)
-        self.position = Position()
+        self._rank_slice = slice(rank_slice.start, rank_slice.stop)
+        self.position = DataPosition()
 
     @abstractmethod
     def start(self, saved: Mapping[str, Any] | None, consumed: int, batches: int) -> None:
@@ -237,13 +239,13 @@ class Feed(ABC):
     def close(self) -> None: ...
 
 
-def open_feed(batching: Batching, seed: int, share: range, pin_memory: bool) -> Feed:
+def open_feed(batching: Batching, seed: int, rank_slice: range, pin_memory: bool) -> Feed:
     data = batching.data
     countable = hasattr(data, "__len__") or hasattr(data, "listing")
     if countable and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
-        return IndexedFeed(batching, seed, share, pin_memory)
+        return IndexedFeed(batching, seed, rank_slice, pin_memory)
     if hasattr(data, "__iter__"):
-        return StreamFeed(batching, seed, share)
+        return IterableFeed(batching, seed, rank_slice)
     raise BadInput(f"data= needs __len__ and __getitem__, or __iter__. A {type(data).__name__} has neither.")
 
 
@@ -276,18 +278,18 @@ def _outlast_signals(_worker: int) -> None:
 class IndexedFeed(Feed):
     """A map-style data set. Resuming reads no sample that was already used."""
 
-    def __init__(self, batching: Batching, seed: int, share: range, pin_memory: bool) -> None:
-        super().__init__(batching, seed, share)
+    def __init__(self, batching: Batching, seed: int, rank_slice: range, pin_memory: bool) -> None:
+        super().__init__(batching, seed, rank_slice)
         self._pin_memory = pin_memory
         self._catalogue = Catalogue.of(batching.data)
-        self._requested: deque[Position] = deque()
+        self._requested: deque[DataPosition] = deque()
         self._batches: Iterator[Any] = iter(())
 
     def start(self, saved: Mapping[str, Any] | None, consumed: int, batches: int) -> None:
         if saved is None or "size" not in saved:
-            self.position, begun = Position(*divmod(consumed, self._catalogue.size)), None
+            self.position, begun = DataPosition(*divmod(consumed, self._catalogue.size)), None
         else:
-            self.position, begun = Position(saved["epoch"], saved["offset"]), Catalogue.from_state(saved)
+            self.position, begun = DataPosition(saved["epoch"], saved["offset"]), Catalogue.from_state(saved)
         self._order = SampleOrder(self._catalogue, self._seed, self._batching.shuffle, self.position, begun)
         workers = self._batching.workers
         loader = DataLoader(
@@ -313,7 +315,7 @@ class IndexedFeed(Feed):
             # The last sample of an epoch points at the start of the next.
             yield [
                 (key, derive_seed(self._seed, "sample", after.epoch - (after.offset == 0), key))
-                for key, after in batch[self._share]
+                for key, after in batch[self._rank_slice]
             ]
 
     def next_batch(self) -> Any:
@@ -332,7 +334,7 @@ class IndexedFeed(Feed):
             shut_down()
 
 
-class StreamFeed(Feed):
+class IterableFeed(Feed):
     """An iterable data set. Every rank reads all of it, in the loop's process, and keeps its own share."""
 
     def start(self, saved: Mapping[str, Any] | None, consumed: int, batches: int) -> None:
@@ -341,7 +343,7 @@ class StreamFeed(Feed):
             logger.warning("workers= is not used: an iterable data set keeps its order only if one process reads it.")
         self._stateful = hasattr(data, "state_dict") and hasattr(data, "load_state_dict")
         if saved is not None and self._stateful and "stream" in saved:
-            self._open(Position(saved["epoch"], saved["offset"]), saved["stream"])
+            self._open(DataPosition(saved["epoch"], saved["offset"]), saved["stream"])
             return
         skipped = consumed if saved is None else saved["offset"]
         if skipped or not self._stateful:
@@ -351,11 +353,11 @@ class StreamFeed(Feed):
                 type(data).__name__,
                 skipped,
             )
-        self._open(Position(0 if saved is None else saved["epoch"], 0))
+        self._open(DataPosition(0 if saved is None else saved["epoch"], 0))
         for _ in range(skipped):
             self._next_sample()
 
-    def _open(self, position: Position, stream: Any = None) -> None:
+    def _open(self, position: DataPosition, stream: Any = None) -> None:
         data = self._batching.data
         if hasattr(data, "set_epoch"):
             data.set_epoch(position.epoch)
@@ -370,17 +372,17 @@ class StreamFeed(Feed):
         seed_host_generators(derive_seed(self._seed, "sample", epoch, offset))
         sample = next(self._samples, _END)
         if sample is not _END:
-            self.position = Position(epoch, offset + 1)
+            self.position = DataPosition(epoch, offset + 1)
             return sample
         if offset == 0:
             name = type(self._batching.data).__name__
             raise BadInput(f"{name} gave no samples in epoch {epoch}. Iterating over it again must start it anew.")
-        self._open(Position(epoch + 1, 0))
+        self._open(DataPosition(epoch + 1, 0))
         return self._next_sample()
 
     def next_batch(self) -> Any:
         samples = [self._next_sample() for _ in range(self._batching.batch_size)]
-        return self._batching.collate(samples[self._share])
+        return self._batching.collate(samples[self._rank_slice])
 
     def state(self) -> dict[str, Any]:
         return self.position._asdict() | ({"stream": self._batching.data.state_dict()} if self._stateful else {})

@@ -70,23 +70,23 @@ def _work(spec: TrainJob, runner: Runner) -> tuple[list[str], str | None]:
     def task(name: str, function: str, **arguments: Any) -> Any:
         child = trainers if name == "train" else alone
         work = functools.partial(child.call, function, **arguments)
-        return runner.run(f"{name} {spec.name}", work, job=Job(spec.url), retries=spec.retries)
+        return runner.run_task(f"{name} {spec.name}", work, job=Job(spec.url), retries=spec.retries)
 
     if recipe:
-        task("prepare", f"{_CHILD}:prepare", spec=document, run_id=runner.run_id)
+        task("prepare", f"{_CHILD}:prepare", document=document, run_id=runner.run_id)
     if trainers is not alone:
         alone.close()  # it may hold memory on a GPU that a rank needs
-    task("train", f"{_CHILD}:train", spec=document, run_id=runner.run_id)
+    task("train", f"{_CHILD}:train", document=document, run_id=runner.run_id)
     if trainers is not alone:
         trainers.close()
     if not recipe:
         return _published_pictures(Job(spec.url)), None
-    return task("sample", f"{_CHILD}:sample", spec=document), task("export", recipe.export, url=spec.url)
+    return task("sample", f"{_CHILD}:sample", document=document), task("export", recipe.export, url=spec.url)
 
 
 def _earlier_delivery(job: Job, request: dict[str, Any]) -> Any:
     """With this, a finished job needs no child process. Anything that may extend it or undo its end counts against."""
-    delivery = job.records.hint(_DELIVERED)
+    delivery = job.records.get_or_ignore(_DELIVERED)
     if delivery is None or (delivery["request"], delivery["from"]) != (request, _newest(job)):
         return None
     return delivery if delivery["export"] is None or job.files.walk(delivery["export"]) else None

@@ -20,7 +20,7 @@ from stepsafe.tasks.training.context import Context
 from stepsafe.tasks.training.data import Batching, Feed, open_feed
 from stepsafe.tasks.training.members import ModuleMember, OptimizerMember, is_compiled
 from stepsafe.tasks.training.metrics import available_trackers
-from stepsafe.tasks.training.resume import BATCHES, Notes, Origin, Restorer
+from stepsafe.tasks.training.resume import BATCHES, Restorer, ResumePoint, RunMetadata
 from stepsafe.tasks.training.session import Session
 from stepsafe.tasks.training.step import Step
 
@@ -111,19 +111,19 @@ class Loop:
     def _open_books(self, total: int) -> None:
         self._books = Bookkeeping(self._context, self._trackers, total, self._stack)
 
-    def _adjust(self, origin: Origin, notes: Notes) -> None:
+    def _adjust(self, origin: ResumePoint, notes: RunMetadata) -> None:
         warnings = resume.apply_changes(origin, notes, self._tracked)
         if self._ranks.rank == 0:
             logger.info("Resuming %s from step %d of %d.", self._store.url, self.completed, notes.total_steps)
             for warning in (*warnings, *resume.inexactness(origin, notes, self._tracked)):
                 logger.warning("%s", warning)
 
-    def _notes(self, total: int, batching: Batching | None) -> Notes:
+    def _notes(self, total: int, batching: Batching | None) -> RunMetadata:
         tracked = self._tracked
         if not tracked.members:
             raise BadInput("Nothing is tracked, so nothing could be resumed. Call run.track(model=..., ...) first.")
         compiled = any(is_compiled(module.value) for module in tracked.leaves(ModuleMember))
-        return Notes(
+        return RunMetadata(
             total_steps=total,
             kinds=tracked.kinds(),
             parameters={optimizer.name: optimizer.names for optimizer in tracked.leaves(OptimizerMember)},
@@ -132,13 +132,13 @@ class Loop:
         )
 
     def _open_feed(self, batching: Batching) -> Feed:
-        share = batching.share(self._ranks.rank, self._ranks.size)
-        feed = open_feed(batching, self._context.seed, share, pin_memory=self._context.device.type == "cuda")
+        rank_slice = batching.rank_slice(self._ranks.rank, self._ranks.size)
+        feed = open_feed(batching, self._context.seed, rank_slice, pin_memory=self._context.device.type == "cuda")
         if self._ranks.size > 1 and len(set(self._ranks.each(lambda: json_digest(feed.contents())))) > 1:
             raise BadInput("The ranks see different data. Give each the whole data set: Run deals out the samples.")
         return feed
 
-    def _is_finished(self, notes: Notes) -> bool:
+    def _is_finished(self, notes: RunMetadata) -> bool:
         url, origin = self._store.job.url, self._restorer.origin
         if origin is None:
             if parent := self._store.job.require().resolved.get("forked_from"):
@@ -177,7 +177,9 @@ class Loop:
     def _fill(self, step: Step, feed: Feed, batching: Batching) -> None:
         step.epoch = feed.position.epoch
         step.batches = [feed.next_batch() for _ in range(batching.accumulate)]
-        step._weight = len(batching.share(self._ranks.rank, self._ranks.size)) * self._ranks.size / batching.batch_size
+        step._weight = (
+            len(batching.rank_slice(self._ranks.rank, self._ranks.size)) * self._ranks.size / batching.batch_size
+        )
         if (device := batching.device) is not None:
             step.batches = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), step.batches)
 

@@ -102,7 +102,7 @@ def _mean(values: list[Any]) -> Any:
     return sum(values) / len(values)
 
 
-class Copy:
+class Tracker:
     """`write` first gets the whole history, and then each new stretch of it."""
 
     title: str
@@ -118,7 +118,7 @@ class Copy:
         pass
 
 
-class JsonLines(Copy):
+class JsonLines(Tracker):
     title = "metrics.jsonl"
     _text = b""
 
@@ -137,7 +137,7 @@ def _strict(row: Row) -> Row:
     return {name: str(v) if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
 
 
-class TensorBoard(Copy):
+class TensorBoard(Tracker):
     """Whole event files, since object stores cannot append. Each attempt replaces those before it."""
 
     title = "TensorBoard"
@@ -169,7 +169,7 @@ class TensorBoard(Copy):
         self._replaced = True
 
 
-class WeightsAndBiases(Copy):
+class WeightsAndBiases(Tracker):
     """One run, whose id is the job's. It only ever takes steps higher than those it has."""
 
     title = "W&B"
@@ -201,7 +201,7 @@ class WeightsAndBiases(Copy):
             settings=wandb.Settings(console="off", silent=True),
         )
         # Online, the server knows what arrived. Offline, only our own note does.
-        self._next = (self.job.records.hint(self._RECORD) or {"next": 0})["next"] if run.offline else run.step
+        self._next = (self.job.records.get_or_ignore(self._RECORD) or {"next": 0})["next"] if run.offline else run.step
         self._run = run
         if self._next > newest + 1:
             logger.warning(
@@ -213,10 +213,10 @@ class WeightsAndBiases(Copy):
             self._run.finish()
 
 
-_TRACKERS: dict[str, type[Copy]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
+_TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
-def available_trackers(names: Sequence[str]) -> list[type[Copy]]:
+def available_trackers(names: Sequence[str]) -> list[type[Tracker]]:
     """Imports them too: on another thread, that could draw from a generator in the middle of a step."""
     found = []
     for name in dict.fromkeys([names] if isinstance(names, str) else names):
@@ -232,9 +232,9 @@ def available_trackers(names: Sequence[str]) -> list[type[Copy]]:
 
 
 class _Follower(threading.Thread):
-    def __init__(self, copy: Copy, rows: list[Row]) -> None:
-        super().__init__(name=f"stepsafe-{copy.title}", daemon=True)
-        self.copy = copy
+    def __init__(self, tracker: Tracker, rows: list[Row]) -> None:
+        super().__init__(name=f"stepsafe-{tracker.title}", daemon=True)
+        self.tracker = tracker
         self._rows = list(rows)
         self._changed = threading.Event()
         self._closing = threading.Event()
@@ -258,25 +258,25 @@ class _Follower(threading.Thread):
             last, began, rows = self._closing.is_set(), time.monotonic(), self._rows[:]
             try:
                 if first or rows:
-                    self.copy.write(rows)
+                    self.tracker.write(rows)
                     del self._rows[: len(rows)]
                     first = False
                 if last:
-                    self.copy.close()
+                    self.tracker.close()
             except Exception as error:
                 if not self._warned:
-                    logger.warning("%s could not be updated: %s. It is tried again later.", self.copy.title, error)
+                    logger.warning("%s could not be updated: %s. It is tried again later.", self.tracker.title, error)
                 self._warned = True
             if self._closing.wait(_REST * (time.monotonic() - began)):
                 self._changed.set()
 
 
-class MetricCopies:
+class Trackers:
     """Each copy has its own thread, so one that hangs holds up neither training nor the others."""
 
-    def __init__(self, job: Job, history: list[Row], trackers: Sequence[type[Copy]] = ()) -> None:
-        copies = [JsonLines(job), *(kind(job) for kind in trackers)]
-        self._followers = [_Follower(copy, history) for copy in copies]
+    def __init__(self, job: Job, history: list[Row], trackers: Sequence[type[Tracker]] = ()) -> None:
+        all_trackers = [JsonLines(job), *(kind(job) for kind in trackers)]
+        self._followers = [_Follower(tracker, history) for tracker in all_trackers]
 
     def committed(self, rows: list[Row]) -> None:
         for follower in self._followers:
@@ -289,4 +289,6 @@ class MetricCopies:
         for follower in self._followers:
             follower.join(max(0, deadline - time.monotonic()))
             if follower.is_alive():
-                logger.warning("%s did not take its last metrics within %d s.", follower.copy.title, _CLOSING_SECONDS)
+                logger.warning(
+                    "%s did not take its last metrics within %d s.", follower.tracker.title, _CLOSING_SECONDS
+                )

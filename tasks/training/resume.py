@@ -9,7 +9,7 @@ from typing import Any
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, some, some_lines, titled_lines
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import Manifest, describe_environment
 from stepsafe.storage.job import Job
 from stepsafe.storage.ranks import Ranks, newest_together
@@ -31,7 +31,7 @@ _DECIDES_LOW_BITS = ("torch", "jax", "machine", "cpu", "gpu", "threads", "world 
 
 
 @dataclass(frozen=True)
-class Notes:
+class RunMetadata:
     total_steps: int = 0
     kinds: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, list[str | None]] = field(default_factory=dict)
@@ -44,19 +44,23 @@ class Notes:
     reset: list[str] = field(default_factory=list)
 
     @staticmethod
-    def of(metadata: Mapping[str, Any]) -> Notes:
+    def of(metadata: Mapping[str, Any]) -> RunMetadata:
         stored = metadata.get("run")
-        known = {each.name for each in fields(Notes)}
-        return Notes(**{key: stored[key] for key in known & set(stored)}) if isinstance(stored, dict) else Notes()
+        known = {each.name for each in fields(RunMetadata)}
+        return (
+            RunMetadata(**{key: stored[key] for key in known & set(stored)})
+            if isinstance(stored, dict)
+            else RunMetadata()
+        )
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumePoint:
     """The checkpoint that an attempt goes on from."""
 
-    entry: Entry
+    entry: CheckpointId
     manifest: Manifest
-    notes: Notes
+    notes: RunMetadata
     outline: Mapping[str, Any]
     data: Mapping[str, Any] | None = None
 
@@ -66,15 +70,15 @@ class Origin:
 
 
 class Restorer:
-    def __init__(self, store: CheckpointStore, ranks: Ranks, tracked: Tracked, mapping: Mapping[str, str] | None):
-        self._store = store
+    def __init__(self, checkpoints: CheckpointStore, ranks: Ranks, tracked: Tracked, mapping: Mapping[str, str] | None):
+        self._checkpoints = checkpoints
         self._ranks = ranks
         self._tracked = tracked
         self._mapping = mapping
         self._chosen = False
         self._by_position: set[str] = set()
-        self.origin: Origin | None = None
-        self.newest: Entry | None = None
+        self.origin: ResumePoint | None = None
+        self.newest: CheckpointId | None = None
         """What the store listed last before `origin` was chosen. It is `origin` unless it was damaged."""
 
     def restore(self, names: Collection[str]) -> None:
@@ -89,17 +93,19 @@ class Restorer:
     def start_over(self) -> None:
         """Choose a checkpoint, and load all that is tracked from it."""
         self._chosen = True
-        self.newest = self._ranks.first(lambda: next(reversed(self._store.history()), None))
+        self.newest = self._ranks.first(lambda: next(reversed(self._checkpoints.history()), None))
         names = list(self._tracked.members)
-        newest_together(self._store, self._ranks, lambda entry: self._load(entry, names))
+        newest_together(self._checkpoints, self._ranks, lambda entry: self._load(entry, names))
 
-    def _load(self, entry: Entry, names: Collection[str]) -> None:
-        manifest = self._store.manifest(entry)
-        outline = self._store.outline(entry).state
-        origin = Origin(entry, manifest, Notes.of(manifest.metadata), outline if isinstance(outline, Mapping) else {})
+    def _load(self, entry: CheckpointId, names: Collection[str]) -> None:
+        manifest = self._checkpoints.manifest(entry)
+        outline = self._checkpoints.outline(entry).state
+        origin = ResumePoint(
+            entry, manifest, RunMetadata.of(manifest.metadata), outline if isinstance(outline, Mapping) else {}
+        )
         if origin.imported:
             objects = {name: member.value for name, member in self._tracked.members.items()}
-            adopt(self._store.read(entry), objects, self._mapping)
+            adopt(self._checkpoints.read(entry), objects, self._mapping)
             self.origin = origin
             return
         for optimizer in self._tracked.leaves(OptimizerMember):
@@ -108,7 +114,7 @@ class Restorer:
         members = {name: self._tracked.members[name] for name in names if name in origin.outline}
         targets = {name: member.targets(origin.outline[name]) for name, member in members.items()}
         only = [key for key in (*members, DATA, RANKS) if key in origin.outline]
-        state = self._store.read(entry, into=targets, only=only).state
+        state = self._checkpoints.read(entry, into=targets, only=only).state
         same_ranks = origin.notes.conditions.get("world size") == self._ranks.size
         own = state.get(RANKS, {}).get(self._ranks.rank, {}) if same_ranks else {}
         for name, member in members.items():
@@ -116,9 +122,9 @@ class Restorer:
         self._by_position |= {name for name in members if _has_tensor_list(state[name])}
         self._by_position |= {each.name for each in self._tracked.leaves(OptimizerMember) if not each.matched_by_name}
         self._restart_averages([name for name in names if name not in members])
-        self.origin = Origin(entry, manifest, origin.notes, origin.outline, state.get(DATA))
+        self.origin = ResumePoint(entry, manifest, origin.notes, origin.outline, state.get(DATA))
 
-    def _compare(self, origin: Origin, names: Collection[str]) -> None:
+    def _compare(self, origin: ResumePoint, names: Collection[str]) -> None:
         mismatch, kinds = Mismatch(), self._tracked.kinds()
         for name in names:
             if name in origin.outline:
@@ -134,7 +140,7 @@ class Restorer:
         for average in (self._tracked.members[name] for name in absent if is_ema(name) and models):
             average.load(average_of(average, models))
 
-    def _unclaimed(self, origin: Origin) -> list[str]:
+    def _unclaimed(self, origin: ResumePoint) -> list[str]:
         return [name for name in origin.outline if name not in (*self._tracked.members, DATA, RANKS)]
 
     def check_complete(self) -> None:
@@ -151,14 +157,14 @@ class Restorer:
                 mismatch.different.append(f"the order of {module.name}'s parameters, by which {lists} is stored")
         self._refuse(origin, mismatch)
 
-    def _refuse(self, origin: Origin, mismatch: Mismatch) -> None:
+    def _refuse(self, origin: ResumePoint, mismatch: Mismatch) -> None:
         problems = {
             "Missing from the checkpoint": mismatch.missing,
             "Unexpected in the checkpoint": mismatch.unexpected,
             "Different": mismatch.different,
         }
         if lines := titled_lines(problems):
-            url = self._store.job.url
+            url = self._checkpoints.job.url
             raise JobChanged(
                 f"What is tracked does not match step {origin.entry.step} of {url}, which is untouched:{lines}\n"
                 "Build it as before, or start a part anew under another name: "
@@ -182,7 +188,7 @@ def require_import(job: Job, mapping: Mapping[str, str] | None) -> None:
         )
 
 
-def refuse_changes(url: str, origin: Origin, now: Notes, tracked: Tracked) -> None:
+def refuse_changes(url: str, origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> None:
     before, step = origin.notes, origin.entry.step
     if now.total_steps < step:
         raise JobChanged(
@@ -204,7 +210,7 @@ def refuse_changes(url: str, origin: Origin, now: Notes, tracked: Tracked) -> No
         )
 
 
-def _defines(change: Change, origin: Origin, now: Notes, tracked: Tracked) -> bool:
+def _defines(change: Change, origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> bool:
     if change.owner == BATCHES:
         return True
     kind = tracked.settings.kind(change.owner)
@@ -214,7 +220,7 @@ def _defines(change: Change, origin: Origin, now: Notes, tracked: Tracked) -> bo
     return kind == "optimizer" or (kind == "scheduler" and now.total_steps <= origin.notes.total_steps)
 
 
-def apply_changes(origin: Origin, now: Notes, tracked: Tracked) -> list[str]:
+def apply_changes(origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> list[str]:
     """On a fork or an extension, let the settings as built take effect. Returns warnings."""
     before = origin.notes
     changed = [change for change in changes(before.settings, now.settings) if change.owner != BATCHES]
@@ -236,7 +242,7 @@ def apply_changes(origin: Origin, now: Notes, tracked: Tracked) -> list[str]:
     return warnings
 
 
-def inexactness(origin: Origin, now: Notes, tracked: Tracked) -> Iterator[str]:
+def inexactness(origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> Iterator[str]:
     """Each reason why the result may differ from an undisturbed run's."""
     if origin.imported:
         return

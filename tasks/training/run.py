@@ -130,7 +130,7 @@ class Run:
             self.rank, self.world_size = ranks.rank, ranks.size
             self.job.bound, limits = ranks.first(lambda: (self._identify(), self._limits()))
             if ranks.size > 1:
-                ranks.each(self._require_shared_store)
+                ranks.each(self._require_common_store)
             parts = (self.tracked, self._outbox, self._options, limits, self.seed, self.device, self._details)
             self._entered = Loop(Context(CheckpointStore(self.job), ranks, *parts))
             # The same on every rank, so that all build the same weights.
@@ -148,7 +148,7 @@ class Run:
         require_import(self.job, self._options.mapping)
         return self.job.identify("train", self._definition)
 
-    def _require_shared_store(self) -> None:
+    def _require_common_store(self) -> None:
         if self.job.identity() != self.job.bound:
             raise BadInput(f"Rank {self.rank} does not see rank 0's {self.url}. Use a store that all machines share.")
 

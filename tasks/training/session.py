@@ -18,7 +18,7 @@ from stepsafe.tasks.training.bookkeeping import Bookkeeping
 from stepsafe.tasks.training.context import Context
 from stepsafe.tasks.training.data import Feed
 from stepsafe.tasks.training.metrics import merge_ranks
-from stepsafe.tasks.training.resume import DATA, RANKS, Notes, Origin
+from stepsafe.tasks.training.resume import DATA, RANKS, ResumePoint, RunMetadata
 from stepsafe.tasks.training.tracked import differing, non_finite_weights, own_state
 
 # In rising order, so that the highest over the ranks is the most urgent.
@@ -28,14 +28,14 @@ _REASONS: list[PauseReason | None] = [None, "budget", "stop", "signal"]
 class Session:
     """Making one claims the job. `books` is None on every rank but the first."""
 
-    def __init__(self, context: Context, notes: Notes, books: Bookkeeping | None, stack: ExitStack) -> None:
+    def __init__(self, context: Context, notes: RunMetadata, books: Bookkeeping | None, stack: ExitStack) -> None:
         self._url, self._ranks, self._tracked = context.store.url, context.ranks, context.tracked
         self._outbox, self._options, self._limits = context.outbox, context.options, context.limits
         self._notes = notes
         self._books = books
         self.writer = stack.enter_context(open_writer(context.store, self._ranks, **self._options.for_writer()))
 
-    def go_on_from(self, origin: Origin | None, feed: Feed | None) -> None:
+    def go_on_from(self, origin: ResumePoint | None, feed: Feed | None) -> None:
         entry = origin.entry if origin else None
         self.feed = feed
         self.writer.continue_from(entry)

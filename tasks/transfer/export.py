@@ -15,12 +15,12 @@ import safetensors.torch
 import torch
 
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.address import select_store
+from stepsafe.storage.address import select_stream
 from stepsafe.storage.backends import on_hub, open_files
 from stepsafe.storage.backends.hub import HubUpload
 from stepsafe.storage.collector import pinned
 from stepsafe.storage.errors import BadInput, dotted, some, suggestion
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.tasks.transfer.trees import as_tensor, is_array, is_ema, leaves, lookup
 
@@ -44,7 +44,7 @@ _SUFFIX = ".safetensors"
 @dataclass(frozen=True)
 class Weights:
     tensors: Tensors
-    entry: Entry
+    entry: CheckpointId
     metadata: dict[str, Any]
     what: str
     """Where in the checkpoint they come from, for people."""
@@ -65,23 +65,23 @@ def newest_weights(url: str) -> Weights:
 
 
 def read_weights(job: Job, step: int | None, choice: Choice) -> Weights:
-    store = select_store(job, choice.batch)
-    found = store.stream().newest(lambda entry: weights_at(store, entry, choice), step)
+    checkpoints = select_stream(job, choice.batch)
+    found = checkpoints.stream().newest(lambda entry: weights_at(checkpoints, entry, choice), step)
     if found is None:
         raise BadInput(f"{job.url} has no checkpoint yet, so there is nothing to export.")
     return found
 
 
-def weights_at(store: CheckpointStore, entry: Entry, choice: Choice) -> Weights:
+def weights_at(checkpoints: CheckpointStore, entry: CheckpointId, choice: Choice) -> Weights:
     """Reads only the parts that it needs: an optimizer's state is twice the size of the weights."""
-    with pinned(store.stream(), entry, "export"):
-        outline = store.outline(entry)
+    with pinned(checkpoints.stream(), entry, "export"):
+        outline = checkpoints.outline(entry)
         paths = [choice.key] if choice.key is not None else _weight_paths(outline.state, outline.metadata)
         average = None if choice.weights == "raw" else _average_path(outline.state, paths, choice)
         wanted = [*paths, average] if average else paths
         keys = outline.state if isinstance(outline.state, Mapping) and "" not in wanted else ()
         only = [key for key in keys if any(_overlap(str(key), path) for path in wanted)]
-        state = store.read(entry, only=only if keys else None).state
+        state = checkpoints.read(entry, only=only if keys else None).state
     tensors: Tensors = {}
     for path in paths:
         found = _tensors_at(state, path, outline.state)

@@ -67,7 +67,7 @@ def find_checkpoint(source: Source, step: int | None = None) -> Foreign:
 def _readable(candidates: list[tuple[int | None, Source]], step: int | None, problems: list[str]) -> Iterator[Foreign]:
     """Highest first, reading no more than it takes to know that."""
 
-    def attempt(number: int | None, source: Source, earlier: Source | None = None) -> list[Foreign]:
+    def try_reading(number: int | None, source: Source, earlier: Source | None = None) -> list[Foreign]:
         try:
             return [_read(source, number, earlier)]
         except Incomplete as error:
@@ -78,13 +78,13 @@ def _readable(candidates: list[tuple[int | None, Source]], step: int | None, pro
     for number in {n for n, _ in numbered} & ({step} if step is not None else {n for n, _ in numbered[:1]}):
         if len(same := [source.name for n, source in numbered if n == number]) > 1:
             raise BadInput(f"Several checkpoints have the number {number}: {', '.join(same)}. Give the path of one.")
-    unnumbered = [found for number, source in candidates if number is None for found in attempt(None, source)]
+    unnumbered = [found for number, source in candidates if number is None for found in try_reading(None, source)]
     earlier = [source for _, source in numbered[1:]] + [None]
     # A name may count epochs or saves, so a step that no name has is looked for inside the files.
     named = any(number == step for number, _ in numbered)
     for (number, source), before in zip(numbered, earlier, strict=False):
         if not named or number == step:
-            for found in attempt(number, source, before):
+            for found in try_reading(number, source, before):
                 yield from sorted([found, *unnumbered], key=lambda found: -found.step)
     yield from unnumbered
 

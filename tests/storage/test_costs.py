@@ -12,8 +12,8 @@ import torch
 
 from stepsafe import BadInput, StepsafeError
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.committer import Claim, Commit, Committer
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.committer import Claim, Committer, SaveRequest
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import LARGEST_FILE, Contents
 from stepsafe.storage.format.retention import Best, Retention
 from stepsafe.storage.tensors import staging
@@ -24,7 +24,7 @@ from tests.support.proxy import FaultyProxy
 def test_the_latest_of_ten_thousand_takes_one_manifest(memory_url):
     store = save_steps(memory_url, [1])
     stream, first = store.stream(), store.manifest(store.history()[0])
-    for entry in (Entry(1, step, step) for step in range(2, 10_001)):
+    for entry in (CheckpointId(1, step, step) for step in range(2, 10_001)):
         stream.files.publish(
             stream.manifest_path(entry), replace(first, step=entry.step, position=entry.position.name).to_bytes()
         )
@@ -44,9 +44,9 @@ def test_a_commit_costs_the_same_at_step_ten_thousand_as_at_step_ten(url, retent
     committer.branch([])
 
     def commit(step):
-        entry = Entry(2, step, step)
+        entry = CheckpointId(2, step, step)
         manifest = committer.commit(
-            Commit(entry, {"loss": 1 / step}, {}, {}, [{"step": step}], {}), Contents(step, [], {})
+            SaveRequest(entry, {"loss": 1 / step}, {}, {}, [{"step": step}], {}), Contents(step, [], {})
         )
         committer.expire(entry, manifest)
         committer.tidy()

@@ -58,7 +58,7 @@ def test_dcp_code_saves_falls_back_and_reshards(url):
     assert {path.suffix for path in url.glob("state-*/streams/main/data/*")} == {".safetensors"}
     damage(url, 3, "r1-*")
     assert on_ranks(3, ordinary_script, url, 3) == [2, 2, 2]
-    assert store.load().entry.attempt == 2
+    assert store.load().entry.claim_number == 2
     torch.testing.assert_close(store.load().state["model"], expected["model"])
 
 

@@ -93,7 +93,7 @@ class Store(RuleBasedStateMachine):
             assert self.damaged_files
             checkpoint = None
         if checkpoint:
-            assert_same(checkpoint.state, state_of(checkpoint.step, shared=checkpoint.entry.attempt % 2))
+            assert_same(checkpoint.state, state_of(checkpoint.step, shared=checkpoint.entry.claim_number % 2))
         assert checkpoint or self.damaged_files or not promised
         if promised and not self.spoiled(max(self.acknowledged)):
             assert checkpoint.entry >= max(promised)
@@ -112,12 +112,12 @@ class Store(RuleBasedStateMachine):
                     first = checkpoint.step + 1 if checkpoint else 1
                     for step in range(first, first + saves):
                         entry = writer.save(
-                            step, state_of(step, writer.claim.attempt % 2), log=[{"step": step}]
+                            step, state_of(step, writer.claim.number % 2), log=[{"step": step}]
                         ).result()
                         writer.wait()
                         self.acknowledged.append(entry)
             except Superseded:
-                assert len(self.observer.job.files.list(self.observer.stream().claims)) > writer.claim.attempt
+                assert len(self.observer.job.files.list(self.observer.stream().claims)) > writer.claim.number
             except CorruptCheckpoint:
                 assert self.damaged_files
 

@@ -11,7 +11,7 @@ from stepsafe.storage import CheckpointStore, mirror
 from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
-from stepsafe.storage.mirror import Update, mirror_job, restore_if_lost
+from stepsafe.storage.mirror import MirrorPass, mirror_job, restore_if_lost
 from stepsafe.storage.status import job_status
 from tests.support.command import invoke
 from tests.support.processes import start, wait_until
@@ -96,7 +96,7 @@ def test_an_update_cut_short_after_any_write_leaves_a_mirror_that_loads(tmp_path
     for allowed in range(100):
         copy = Job(shutil.copytree(earlier, tmp_path / f"copy-{allowed}"))
         try:
-            Update(Job(job), copy, CutShort(copy.files, allowed)).run()
+            MirrorPass(Job(job), copy, CutShort(copy.files, allowed)).run()
             break
         except (StopIteration, RuntimeError):
             store = CheckpointStore(copy)

@@ -47,14 +47,14 @@ def test_claim_a_lost_reply_is_recognised_as_a_win(url):
     store = CheckpointStore(url)
     lost = once(store, "create", "/attempts/", after=lose_connection)
     with store.writer() as writer:
-        assert (bool(lost), writer.claim.attempt) == (True, 1)
+        assert (bool(lost), writer.claim.number) == (True, 1)
 
 
 def test_claim_the_loser_of_a_race_takes_the_next_number(url):
     slow = save_steps(url, [1])
     once(slow, "create", "/attempts/", before=lambda: save_steps(url, [2]))
     with slow.writer() as writer:
-        assert (writer.claim.attempt, writer.resume().step) == (3, 2)
+        assert (writer.claim.number, writer.resume().step) == (3, 2)
 
 
 def test_claim_nothing_but_a_writer_claims(url):

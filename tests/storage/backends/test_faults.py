@@ -33,7 +33,7 @@ def test_saves_and_loads_get_through_when_every_third_request_fails(s3_url, prox
     count = itertools.count()
     proxy.fault = lambda method, path: None if next(count) % 3 else fault
     store = save_steps(s3_url, [1, 2, 3], keep_last=2)
-    assert [(entry.attempt, entry.sequence) for entry in store.history()] == [(1, 2), (1, 3)]
+    assert [(entry.claim_number, entry.sequence) for entry in store.history()] == [(1, 2), (1, 3)]
     assert_same(store.load().state, state_of(3))
     assert not caplog.records
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from stepsafe import CorruptCheckpoint
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.format import sealed
-from stepsafe.storage.tensors.tree import Shards
+from stepsafe.storage.tensors.tree import LocalShards
 from tests.storage.helpers import paths_of, recorded
 
 Point = collections.namedtuple("Point", "x")
@@ -28,7 +28,7 @@ class Sample:
             "whole": whole,
             "window": whole[2:8:2],
             "turned": torch.ones(2, 3).t(),
-            "shards": Shards((2,), torch.float32, [((0,), torch.ones(1)), ((1,), torch.ones(1))]),
+            "shards": LocalShards((2,), torch.float32, [((0,), torch.ones(1)), ((1,), torch.ones(1))]),
             "rest": [np.arange(3), np.float32(1), b"x", {1: {2}}, Point(1j), torch.int8, torch.Size([1]), float("inf")],
             "more": [collections.OrderedDict(a=10**20), collections.deque([1]), collections.defaultdict(int)],
         }

@@ -4,7 +4,7 @@ import pytest
 
 from stepsafe import BadInput
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.format.history import Entry
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Best, Retention
 from tests.storage.helpers import save_steps, state_of, unnamed_files
 
@@ -41,7 +41,7 @@ def test_a_writer_keeps_what_its_policy_says(memory_url, policy, kept, saves_per
 
 
 def test_each_policy_gives_its_reason():
-    history = [Entry(1, sequence, step) for sequence, step in enumerate(LOSSES)]
+    history = [CheckpointId(1, sequence, step) for sequence, step in enumerate(LOSSES)]
     reasons = Retention(2, 20, Best("loss")).reasons(history, lambda entry: metrics_at(entry.step))
     assert {entry.step: reason for entry, reason in reasons.items()} == {
         20: "best loss (1), a multiple of 20",

@@ -15,7 +15,7 @@ from hypothesis.extra import numpy as np_st
 
 from stepsafe import BadInput
 from stepsafe.storage import CheckpointStore
-from stepsafe.storage.tensors.tree import TORCH_DTYPES, Shards
+from stepsafe.storage.tensors.tree import TORCH_DTYPES, LocalShards
 from tests.storage.helpers import assert_same, paths_of
 
 Point = collections.namedtuple("Point", "x y")
@@ -156,7 +156,7 @@ def test_a_named_tuple_whose_class_is_not_loaded_imports_nothing():
 
 def test_shards_load_as_one_tensor():
     whole = torch.randn(5, 4)
-    parts = Shards((5, 4), whole.dtype, [((0, 0), whole[:3].clone()), ((3, 0), whole[3:].clone())])
+    parts = LocalShards((5, 4), whole.dtype, [((0, 0), whole[:3].clone()), ((3, 0), whole[3:].clone())])
     assert_same(round_trip(parts), whole)
 
 

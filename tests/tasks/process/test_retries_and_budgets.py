@@ -39,7 +39,7 @@ def test_failures_without_progress_are_bounded_and_wait_at_most_30_seconds(runne
         raise AttemptFailed("out of luck")
 
     with pytest.raises(JobFailed, match=r"8 times in a row with no progress.*out of luck"):
-        runner.run("train", compute_but_never_save, job=job, retries=7)
+        runner.run_task("train", compute_but_never_save, job=job, retries=7)
     assert runner.delays == [0, 1, 2, 4, 8, 16, 30, 30]
 
 
@@ -52,18 +52,18 @@ def test_a_task_that_progresses_survives_any_number_of_failures(runner, job):
             raise AttemptFailed("preempted")
         return "done"
 
-    assert runner.run("train", save_one_step_and_die, job=job, retries=0) == "done"
+    assert runner.run_task("train", save_one_step_and_die, job=job, retries=0) == "done"
 
 
 def test_an_earlier_tasks_progress_and_bad_input_earn_no_retry(runner, job):
     def fail(error):
         raise error
 
-    runner.run("train", lambda: commit(job, 5), job=job, retries=0)
+    runner.run_task("train", lambda: commit(job, 5), job=job, retries=0)
     with pytest.raises(JobFailed, match="failed once"):
-        runner.run("sample", lambda: fail(AttemptFailed("no")), job=job, retries=0)
+        runner.run_task("sample", lambda: fail(AttemptFailed("no")), job=job, retries=0)
     with pytest.raises(BadInput):
-        runner.run("export", lambda: fail(BadInput("no")), job=job, retries=3)
+        runner.run_task("export", lambda: fail(BadInput("no")), job=job, retries=3)
     assert len(runner.delays) == 3
 
 

@@ -23,7 +23,8 @@ from stepsafe.flows import flow_of, supplies
 from stepsafe.flows.supplies import read_block, ship
 from stepsafe.storage.errors import BadInput, JobChanged, StoreError
 from stepsafe.tasks.kinds import kind_of
-from stepsafe.tasks.specs.base import JobSpec, time_zone
+from stepsafe.tasks.options import time_zone
+from stepsafe.tasks.specs.base import JobSpec
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from prefect.runtime import flow_run
 from prefect.states import AwaitingRetry
 
 from stepsafe.flows.flow_run import API_ERRORS, FlowResult, run_as_flow, run_name
-from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded
+from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded, paused
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps, job_status
 from stepsafe.tasks.generation.job import run_generation, run_share
@@ -29,7 +29,7 @@ from stepsafe.tasks.generation.plan import Batch
 from stepsafe.tasks.process.runner import Outcome, Runner
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.stopping import paused, stopped_by_signal
+from stepsafe.tasks.stopping import stopped_by_signal
 
 logger = logging.getLogger(__name__)
 

@@ -5,15 +5,25 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from contextlib import suppress
 from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any, Self
 
-from stepsafe.storage.errors import Paused, StepsafeError, Superseded
+from stepsafe.storage.errors import BadInput, Paused, StepsafeError, StoreError, Superseded
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import ATTEMPTS, Job
 from stepsafe.storage.processes import this_process
-from stepsafe.storage.status import GOAL, AttemptRecord, committed_steps, publish_latest, read_attempts, record_name
+from stepsafe.storage.status import (
+    GOAL,
+    AttemptRecord,
+    committed_steps,
+    job_status,
+    publish_latest,
+    read_attempts,
+    record_name,
+)
+from stepsafe.storage.store import CheckpointStore
 
 logger = logging.getLogger(__name__)
 
@@ -72,14 +82,10 @@ class Attempt:
                 logger.warning(f"{job.url} is still running ({where}). Taking it over.")
         return cls(job, record)
 
-    def update(self, steps_computed: int | None = None, saving_seconds: float | None = None, **details: Any) -> None:
-        """Kept in memory until the next heartbeat. `steps_computed` counts this attempt's own."""
-        if steps_computed is not None:
-            self._record.steps_computed = steps_computed
-        if saving_seconds is not None:
-            self._record.saving_seconds = saving_seconds
-        if details:
-            self._record.details = {**self._record.details, **as_stored(details, "An attempt's details")}
+    def count(self, steps: int = 0, saving_seconds: float = 0.0) -> None:
+        """Add to this attempt's totals. They reach the store with the next heartbeat."""
+        self._record.steps_computed += steps
+        self._record.saving_seconds += saving_seconds
 
     def ensure_newest(self) -> None:
         """Raise Superseded if a later attempt has taken this one's work, which a claim would now take back."""
@@ -135,3 +141,17 @@ def _ending(error: BaseException | None) -> str:
     if isinstance(error, Superseded):
         return "superseded"
     return "failed" if isinstance(error, Exception) else "stopped"
+
+
+def record_early_failure(job: Job, error: BaseException) -> None:
+    """A failure before the first step shows in `status`, and lets a job with nothing saved be defined anew.
+
+    It leaves no mark on a job that is running or finished, nor does a refusal on one that has checkpoints.
+    """
+    if not isinstance(error, Exception) or isinstance(error, Paused | Superseded | StoreError):
+        return
+    with suppress(StepsafeError):
+        refused = isinstance(error, BadInput) and CheckpointStore(job).history()
+        if not refused and job_status(job, with_outputs=False).state not in ("running", "finished"):
+            with Attempt.begin(job) as attempt:
+                attempt.end(error)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -20,34 +20,21 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader, StorageWriter, WriteResult
 from torch.futures import Future
 
-from stepsafe.storage.committer import SaveRequest
+from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.history import CheckpointId, Position
 from stepsafe.storage.format.retention import Retention
-from stepsafe.storage.job import Identity
-from stepsafe.storage.ranks import Ranks, newest_together
-from stepsafe.storage.store import CheckpointStore, Writer
+from stepsafe.storage.job import Identity, Job
+from stepsafe.storage.ranks import Ranks
+from stepsafe.storage.store import Captured, CheckpointStore
 from stepsafe.storage.stream import Stream
 from stepsafe.storage.tensors.loading import for_planner, perform
 from stepsafe.storage.tensors.shards import shards_by_path
-from stepsafe.storage.tensors.staging import Stager, Written, merge
+from stepsafe.storage.tensors.snapshot import Snapshot
+from stepsafe.storage.tensors.staging import Stager
 from stepsafe.storage.tensors.tree import LocalShards
 
 _RANK_TIMEOUT = 1800
-
-
-class _Coordinator(Writer):
-    """Kept for the life of the process: a claim for every save would let a stale process take the job back."""
-
-    others: list[Written]
-    saving = False
-
-    def _finish(self, request: SaveRequest, make_durable: Callable[[], Written], began: float) -> CheckpointId:
-        return super()._finish(request, lambda: merge(make_durable(), self.others), began)
-
-    @property
-    def next_position(self) -> Position:
-        return Position(self.claim.number, self._sequence + 1)
 
 
 @dataclass(frozen=True)
@@ -59,7 +46,9 @@ class _Place:
     rank: int
 
 
-_coordinators: dict[str, _Coordinator] = {}
+# By job. They last as long as the process: a claim for every save would let a stale process take the job back.
+_checkpointers: dict[str, Checkpointer] = {}
+_saving: set[str] = set()
 _stagers: dict[str, tuple[tuple[str, int], Stager]] = {}
 _resumed_from: dict[str, CheckpointId] = {}
 
@@ -88,8 +77,8 @@ class StepsafeWriter(StorageWriter):
         self._step, self._metrics = step, metrics
         self._retention = Retention.of(keep_last, keep_every, keep_best)
 
-    def _checkpoints(self) -> CheckpointStore:
-        return CheckpointStore(self._url, storage_options=self._options)
+    def _job(self) -> Job:
+        return Job(self._url, self._options)
 
     def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
         self._url = os.fspath(checkpoint_id or self._url)
@@ -106,24 +95,24 @@ class StepsafeWriter(StorageWriter):
         return plan
 
     def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        writer = self._coordinator()
-        writer.saving = True
+        writer = self._claimed().writer
+        _saving.add(writer.claim.stream.job.url)
         identity, position = writer.claim.stream.identity, writer.next_position
         return [replace(plan, storage_data=_Place(identity, position, rank)) for rank, plan in enumerate(plans)]
 
-    def _coordinator(self) -> _Coordinator:
-        checkpoints = self._checkpoints()
-        if earlier := _coordinators.get(checkpoints.url):
-            earlier.claim.fence()
-            if not earlier.saving:
+    def _claimed(self) -> Checkpointer:
+        job = self._job()
+        if earlier := _checkpointers.get(job.url):
+            earlier.writer.claim.fence()
+            if job.url not in _saving:
                 return earlier
         # After a save that broke off, its file names must never be used again, so that takes a new claim.
-        claim = checkpoints.claim()
-        writer = _Coordinator(claim, self._retention, Stager(claim.stream.files, claim.stream.data))
-        if (entry := _resumed_from.pop(checkpoints.url, None)) in writer.history:
-            writer.continue_from(entry)
-        _coordinators[checkpoints.url] = writer
-        return writer
+        checkpointer = Checkpointer(job, retention=self._retention)
+        checkpointer.claim()
+        if (entry := _resumed_from.pop(job.url, None)) in checkpointer.writer.history:
+            checkpointer.writer.continue_from(entry)
+        _checkpointers[job.url] = checkpointer
+        return checkpointer
 
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         sharded: dict[str, LocalShards] = {}
@@ -138,16 +127,17 @@ class StepsafeWriter(StorageWriter):
                 )
         place: _Place = plan.storage_data
         stager = self._stager(place)
-        written = stager.stage(stager.describe(sharded), f"{place.position.name}-r{place.rank}")()
+        written = stager.start(
+            Snapshot.of(sharded, layout=stager.layout), f"{place.position.name}-r{place.rank}"
+        ).write()
         return _done([*results, WriteResult(MetadataIndex(""), written.bytes_written, written)])
 
     def _stager(self, place: _Place) -> Stager:
-        """One for each claim, since a save may share files only with the one before it."""
-        checkpoints, claim = self._checkpoints(), (place.identity.id, place.position.claim_number)
-        if checkpoints.url not in _stagers or _stagers[checkpoints.url][0] != claim:
-            stream = Stream(checkpoints.job, place.identity)
-            _stagers[checkpoints.url] = claim, Stager(stream.files, stream.data)
-        return _stagers[checkpoints.url][1]
+        """One for each claim, since a save may reuse only the files of the save before it."""
+        job, claim = self._job(), (place.identity.id, place.position.claim_number)
+        if job.url not in _stagers or _stagers[job.url][0] != claim:
+            _stagers[job.url] = claim, Stager(Stream(job, place.identity))
+        return _stagers[job.url][1]
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         values = {result.index.fqn: result.storage_data for each in results for result in each[:-1]}
@@ -157,12 +147,11 @@ class StepsafeWriter(StorageWriter):
             else values[name]
             for name, each in metadata.state_dict_metadata.items()
         }
-        writer = _coordinators[self._checkpoints().url]
-        writer.others = [each[-1].storage_data for each in results]
         state = unflatten_state_dict(flat, metadata.planner_data) if metadata.planner_data else flat
-        writer.save(self._step, state, metrics=self._metrics)
-        writer.wait()
-        writer.saving = False
+        url, written = self._job().url, [each[-1].storage_data for each in results]
+        _checkpointers[url].save_now(self._step, lambda: Captured(state, self._metrics, written_by_ranks=written))
+        _checkpointers[url].writer.wait()
+        _saving.remove(url)
 
 
 def _plain_value(item: WriteItem, planner: SavePlanner) -> Any:
@@ -175,7 +164,7 @@ def _plain_value(item: WriteItem, planner: SavePlanner) -> Any:
 class StepsafeReader(StorageReader):
     """Reads the given step, or the newest checkpoint that verifies. `step` is then None if nothing was ever saved.
 
-    Without a step, every rank must make one: they check a share of the files each, and agree.
+    Without a step, every rank must make one: each checks some of the files, and they agree.
     """
 
     def __init__(
@@ -195,7 +184,7 @@ class StepsafeReader(StorageReader):
                 self._checkpoints.stream().data_file(name, file)
 
         try:
-            entry = newest_together(self._checkpoints, ranks, verify_own_files)
+            entry = Checkpointer(self._checkpoints.job, ranks=ranks).restore(verify_own_files)
         finally:
             ranks.close()
         if entry is not None:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 PauseReason = Literal["budget", "stop", "signal"]
 
+_WHY = {"budget": "its budget is spent", "stop": "it was asked to stop", "signal": "it got a signal"}
 _MOST_SHOWN = 10
 
 
@@ -85,6 +86,11 @@ class Paused(StepsafeError):
         self.completed_steps = completed_steps
         self.reason = reason
         self.exit_status = 75 if reason == "signal" else 0
+
+
+def paused(where: str, step: int, reason: PauseReason, total: int | None = None) -> Paused:
+    reached = f"step {step}" if total is None else f"step {step} of {total}"
+    return Paused(f"{where} paused at {reached}: {_WHY[reason]}. Run it again to go on.", step, reason)
 
 
 def some(names: Collection[object]) -> str:

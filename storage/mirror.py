@@ -15,11 +15,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from types import TracebackType
-from typing import Protocol, Self
+from typing import TYPE_CHECKING, Protocol, Self
 
 from stepsafe.storage.backends import on_hub
 from stepsafe.storage.backends.files import Bytes, is_temporary
-from stepsafe.storage.backends.hub import HubUpload
 from stepsafe.storage.collector import lasting_pins, pinned, release_holds
 from stepsafe.storage.committer import Claim
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, StoreUnavailable
@@ -29,6 +28,9 @@ from stepsafe.storage.format.sealed import digest, read_sealed, seal
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import Stream
+
+if TYPE_CHECKING:
+    from stepsafe.storage.backends.hub import HubUpload
 
 _THREADS = 4
 _SMALL_FILE = 4096
@@ -228,7 +230,11 @@ class MirrorPass:
 
 
 def _hub_upload(url: str, public: bool = False) -> HubUpload | None:
-    return HubUpload(url, public) if on_hub(url) else None
+    if not on_hub(url):
+        return None
+    from stepsafe.storage.backends.hub import HubUpload  # the Hub's client is slow to import
+
+    return HubUpload(url, public)
 
 
 def _target(job: Job, destination: str) -> Job:

@@ -18,11 +18,11 @@ from stepsafe.storage.committer import Claim, SaveRequest
 from stepsafe.storage.errors import AttemptFailed, StepsafeError
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Retention
-from stepsafe.storage.store import CheckpointStore, Writer
-from stepsafe.storage.stream import Stream
-from stepsafe.storage.tensors.shards import _with_shards
-from stepsafe.storage.tensors.staging import Snapshot, Stager, Written, merge
-from stepsafe.storage.tensors.tree import LocalShards
+from stepsafe.storage.job import Identity
+from stepsafe.storage.store import CheckpointStore, Writer, check_staging_limit
+from stepsafe.storage.tensors.shards import with_local_shards
+from stepsafe.storage.tensors.snapshot import Snapshot
+from stepsafe.storage.tensors.staging import Written
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -58,9 +58,10 @@ class Ranks:
     """Making one is a collective call. Each has a gloo group of its own, so it may serve a thread of its own and never
     waits for a GPU."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, alone: bool = False) -> None:
         self.timeout = timeout
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        self.distributed = not alone and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if self.distributed else (0, 1)
         self._group = None
         if self.size > 1:
             with self._talking():
@@ -125,6 +126,10 @@ class Ranks:
             ) from error
 
 
+ALONE = Ranks(0, alone=True)
+"""For a process that saves by itself, even if it belongs to a process group."""
+
+
 def newest_together(
     checkpoints: CheckpointStore, ranks: Ranks, read: Callable[[CheckpointId], None]
 ) -> CheckpointId | None:
@@ -155,56 +160,48 @@ def newest_together(
     return found
 
 
-def open_writer(checkpoints: CheckpointStore, ranks: Ranks, **options: Any) -> Writer:
-    """`store.writer`, called by every rank. All must then make the same saves; what is not sharded is rank 0's."""
-    if not dist.is_initialized():
-        return checkpoints.writer(**options)
-    keep = Retention.of(*(options.get(name) for name in ("keep_last", "keep_every", "keep_best")))
+def open_writer(
+    checkpoints: CheckpointStore, ranks: Ranks, retention: Retention, max_staging_bytes: int | None
+) -> Writer:
+    """Claim the stream for all ranks, which must then make the same saves. What is not sharded is rank 0's."""
+    check_staging_limit(max_staging_bytes)
+    if not ranks.distributed:
+        return Writer(checkpoints.claim(), retention, max_staging_bytes)
 
-    def claim() -> tuple[Any, int, list[CheckpointId]]:
-        with checkpoints.writer(**options) as writer:
-            return writer.claim.stream.identity, writer.claim.number, writer.history
+    def claim() -> tuple[Identity, int, list[CheckpointId]]:
+        taken = checkpoints.claim()
+        return taken.stream.identity, taken.number, taken.stream.listing().history()
 
     checkpoints.job.bound, number, history = ranks.first(claim)
-    stager = ShardStager(checkpoints.stream(), ranks.rank, options.get("max_staging_bytes"))
-    writer = _RanksWriter(Claim(checkpoints.stream(), number), keep, stager, Ranks(ranks.timeout))
+    writer = _RanksWriter(Claim(checkpoints.stream(), number), retention, max_staging_bytes, Ranks(ranks.timeout))
     writer.history = history
     return writer
 
 
-class ShardStager(Stager):
-    """Rank 0 stages the whole tree with its own shards in it. Any other rank stages only its shards, by path."""
-
-    def __init__(self, stream: Stream, rank: int, max_staging_bytes: int | None = None) -> None:
-        super().__init__(stream.files, stream.data, max_staging_bytes)
-        self._rank = rank
-
-    def describe(
-        self, state: Any, frozen: Iterable[torch.Tensor] = (), views: Mapping[str, bytes] | None = None
-    ) -> Snapshot:
-        shards: dict[str, LocalShards] = {}
-        with torch.no_grad():
-            whole = _with_shards(state, "", shards, 0)
-            frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in frozen]
-        return super().describe(shards, frozen) if self._rank else super().describe(whole, frozen, views)
-
-    def stage(self, snapshot: Snapshot, prefix: str, final: bool = False) -> Callable[[], Written]:
-        return super().stage(snapshot, f"{prefix}-r{self._rank}", final)
-
-
 class _RanksWriter(Writer):
-    """Only its background thread talks to the other ranks, so `save` blocks for this rank's copy alone."""
+    """Each rank writes its own shards, and rank 0 commits one manifest once all of them are durable.
 
-    def __init__(self, claim: Claim, retention: Retention, stager: Stager, ranks: Ranks) -> None:
-        super().__init__(claim, retention, stager)
+    Only the background thread talks to the other ranks, so `save` blocks for this rank's copy alone.
+    """
+
+    def __init__(self, claim: Claim, retention: Retention, max_staging_bytes: int | None, ranks: Ranks) -> None:
+        super().__init__(claim, retention, max_staging_bytes)
         self._ranks = ranks
+        self._file_suffix = f"-r{ranks.rank}"
 
-    def _finish(self, request: SaveRequest, make_durable: Callable[[], Written], began: float) -> CheckpointId:
+    def _snapshot_of(self, state: Any, frozen: Iterable[torch.Tensor], views: Mapping[str, bytes]) -> Snapshot:
+        """Rank 0's holds the whole tree. Any other rank's holds only its shards, by path."""
+        whole, shards = with_local_shards(state)
+        with torch.no_grad():
+            frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in frozen]
+        if self._ranks.rank:
+            return super()._snapshot_of(shards, frozen, {})
+        return super()._snapshot_of(whole, frozen, views)
+
+    def _finish(self, request: SaveRequest, write: Callable[[], Written], began: float) -> CheckpointId:
         finish = super()._finish
         try:
-            entry = self._ranks.combine(
-                make_durable, lambda parts: finish(request, lambda: merge(parts[0], parts[1:]), began)
-            )
+            entry = self._ranks.combine(write, lambda parts: finish(request, lambda: parts[0].merged(parts[1:]), began))
         except BaseException as error:
             self._failure = error
             raise

@@ -16,18 +16,19 @@ from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 from stepsafe.storage.cadence import SaveStats
 from stepsafe.storage.committer import Claim, Committer, SaveRequest
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, StoreError
-from stepsafe.storage.format.history import CheckpointId
+from stepsafe.storage.format.history import CheckpointId, Position
 from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest, describe_environment
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.stream import MAIN, Row, Stream, read_log
 
+# Functions import torch as they need it, so that looking at a store does not wait for it.
 if TYPE_CHECKING:
     import torch
 
-    from stepsafe.storage.tensors.staging import Stager, Written
-
+    from stepsafe.storage.tensors.snapshot import Snapshot
+    from stepsafe.storage.tensors.staging import Written
 
 logger = logging.getLogger(__name__)
 
@@ -46,12 +47,25 @@ class Checkpoint:
 def read_checkpoint(
     stream: Stream, entry: CheckpointId, into: Any = None, only: Sequence[Any] | None = None, outline: bool = False
 ) -> Checkpoint:
-    # Imported here so that looking at a store does not wait for torch.
     from stepsafe.storage.tensors.loading import restore
 
     manifest = stream.manifest(entry)
     state = restore(stream, entry, manifest.contents, into, only, outline)
     return Checkpoint(entry.step, state, manifest.metrics, manifest.metadata, manifest.environment, entry.final, entry)
+
+
+@dataclass(frozen=True)
+class Captured:
+    """What one save stores. `Writer.save` describes the fields."""
+
+    state: Any
+    metrics: Mapping[str, SupportsFloat] | None = None
+    metadata: Mapping[str, Any] | None = None
+    log: Sequence[Row] = ()
+    frozen: Iterable[torch.Tensor] = ()
+    views: Mapping[str, bytes] | None = None
+    written_by_ranks: Sequence[Written] = ()
+    """Shards of the state that are durable already, as under torch.distributed.checkpoint."""
 
 
 class Writer:
@@ -63,13 +77,17 @@ class Writer:
     a new claim finds out.
     """
 
-    def __init__(self, claim: Claim, retention: Retention, stager: Stager) -> None:
+    _file_suffix = ""
+
+    def __init__(self, claim: Claim, retention: Retention, max_staging_bytes: int | None = None) -> None:
+        from stepsafe.storage.tensors.staging import Stager
+
         self.stats = SaveStats()
         self.claim = claim
         self._stream = claim.stream
         # Listed after the claim, so that it has all that an earlier attempt was told is durable.
         self.history = self._stream.listing().history()
-        self._stager = stager
+        self._stager = Stager(claim.stream, max_staging_bytes)
         self._committer = Committer(claim, retention)
         self._background = ThreadPoolExecutor(1, "stepsafe-commit")
         self._sequence = 0
@@ -103,7 +121,7 @@ class Writer:
     def prepare(self, state: Any, frozen: Iterable[torch.Tensor] = ()) -> None:
         """Allocate staging memory for states like this one, so that the first save is as quick as the rest."""
         self._wait_until_durable()
-        self._stager.allocate(self._stager.describe(state, frozen))
+        self._stager.allocate(self._snapshot_of(state, frozen, {}))
 
     def save(
         self,
@@ -123,21 +141,29 @@ class Writer:
         tensors that never change, which are then copied only now and then. `views` are files for people, by
         their path in the job.
         """
-        began = time.perf_counter()
+        return self.submit(step, Captured(state, metrics, metadata, log, frozen, views), final, time.perf_counter())
+
+    @property
+    def next_position(self) -> Position:
+        return Position(self.claim.number, self._sequence + 1)
+
+    def submit(self, step: int, captured: Captured, final: bool, began: float) -> Future[CheckpointId]:
+        """Like `save`. `began` is the `perf_counter` at which the caller's loop stood still for this save."""
         request = SaveRequest(
-            CheckpointId(self.claim.number, self._sequence + 1, _step_number(step), final),
-            _numbers(metrics or {}),
-            as_stored(dict(metadata), "A checkpoint's metadata") if metadata else {},
+            CheckpointId(*self.next_position, _step_number(step), final),
+            _numbers(captured.metrics or {}),
+            as_stored(dict(captured.metadata), "A checkpoint's metadata") if captured.metadata else {},
             describe_environment(),
-            as_stored(list(log), "Logged metrics") if log else [],
-            {path: bytes(data) for path, data in (views or {}).items()},
+            as_stored(list(captured.log), "Logged metrics") if captured.log else [],
+            {path: bytes(data) for path, data in (captured.views or {}).items()},
         )
         self._wait_until_durable()
-        snapshot = self._stager.describe(state, frozen, request.views)
+        snapshot, others = self._snapshot_of(captured.state, captured.frozen, request.views), captured.written_by_ranks
         self._sequence += 1
         try:
-            make_durable = self._stager.stage(snapshot, request.entry.position.name, final)
-            self._in_flight = self._background.submit(self._finish, request, make_durable, began)
+            copy = self._stager.start(snapshot, request.entry.position.name + self._file_suffix, final)
+            write = (lambda: copy.write().merged(others)) if others else copy.write
+            self._in_flight = self._background.submit(self._finish, request, write, began)
             self._background.submit(self._tidy)
         except BaseException as error:
             interrupted = StoreError(f"A save to {self._stream.label} was interrupted. Open a new writer.")
@@ -177,19 +203,24 @@ class Writer:
     ) -> None:
         self.close()
 
+    def _snapshot_of(self, state: Any, frozen: Iterable[torch.Tensor], views: Mapping[str, bytes]) -> Snapshot:
+        from stepsafe.storage.tensors.snapshot import Snapshot
+
+        return Snapshot.of(state, frozen, views, self._stager.layout)
+
     def _wait_until_durable(self) -> None:
         if self._in_flight is not None:
             self._in_flight.exception()
         if self._failure is not None:
             raise self._failure
 
-    def _finish(self, request: SaveRequest, make_durable: Callable[[], Written], began: float) -> CheckpointId:
+    def _finish(self, request: SaveRequest, write: Callable[[], Written], began: float) -> CheckpointId:
         cpu_began = time.thread_time()
         try:
             if request.entry.sequence == 1:
                 self._committer.branch(self.history)
                 self.history = [entry for entry in self.history if entry not in self._stream.damaged]
-            written = make_durable()
+            written = write()
             self._newest = request.entry, self._committer.commit(request, written.contents)
             self.history.append(request.entry)
             self._committer.expire(*self._newest)
@@ -213,6 +244,11 @@ class Writer:
 
 class _Closed(BadInput):
     pass
+
+
+def check_staging_limit(max_staging_bytes: int | None) -> None:
+    if max_staging_bytes is not None and max_staging_bytes < LARGEST_FILE:
+        raise BadInput(f"max_staging_bytes is {max_staging_bytes}. Allow at least {LARGEST_FILE}, for one file.")
 
 
 def _step_number(step: int) -> int:
@@ -301,14 +337,9 @@ class CheckpointStore:
         max_staging_bytes: int | None = None,
     ) -> Writer:
         """Claim the job, which stops any earlier writer. With no `keep_` argument, every checkpoint is kept."""
-        # Imported here so that looking at a store does not wait for torch.
-        from stepsafe.storage.tensors.staging import Stager
-
         retention = Retention.of(keep_last, keep_every, keep_best)
-        if max_staging_bytes is not None and max_staging_bytes < LARGEST_FILE:
-            raise BadInput(f"max_staging_bytes is {max_staging_bytes}. Allow at least {LARGEST_FILE}, for one file.")
-        claim = self.claim()
-        return Writer(claim, retention, Stager(claim.stream.files, claim.stream.data, max_staging_bytes))
+        check_staging_limit(max_staging_bytes)
+        return Writer(self.claim(), retention, max_staging_bytes)
 
     def claim(self) -> Claim:
         stream = self._current() or self._open(self._create_job())

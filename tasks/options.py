@@ -1,48 +1,88 @@
-"""The options of a `Run` that may change from one attempt to the next."""
+"""A loop's checkpoint and budget options as plain values, and reading them as people type them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import datetime
+import re
+import zoneinfo
+from dataclasses import dataclass, field
 from typing import Any
 
 from stepsafe.storage.cadence import Cadence
-from stepsafe.tasks.specs.base import BudgetSpec
-from stepsafe.tasks.specs.job_file import validate
-from stepsafe.tasks.specs.train import TrainCheckpoints, TrainResources
+from stepsafe.storage.format.retention import Retention
 
-DEFAULT_OVERHEAD = 0.02
+_SECONDS_IN = {
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["d", "day", "days"], 86400),
+}
+_QUANTITY = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
+_TIME_OF_DAY = re.compile(r"(\d{1,2})(?::(\d\d))?\s*([ap]m)?(?:\s+(\S+))?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Options:
-    """Checked by the models of the job file, so both ways in take the same values and give the same messages."""
+class Budget:
+    """How much one run may do before it pauses."""
 
-    checkpoint: TrainCheckpoints
-    budget: BudgetSpec
-    resources: TrainResources
-    trackers: Sequence[str]
-    mapping: Mapping[str, str] | None
+    max_time: float | None = None
+    max_steps: int | None = None
+    stop_at: str | None = None
 
-    @staticmethod
-    def of(
-        checkpoint: Mapping[str, Any],
-        budget: Mapping[str, Any],
-        resources: Mapping[str, Any],
-        trackers: Sequence[str],
-        mapping: Mapping[str, str] | None,
-    ) -> Options:
-        return Options(
-            validate(TrainCheckpoints, checkpoint),
-            validate(BudgetSpec, budget),
-            validate(TrainResources, resources),
-            trackers,
-            mapping,
-        )
 
-    def cadence(self) -> Cadence:
-        rules = (self.checkpoint.every_steps, self.checkpoint.every_seconds, self.checkpoint.overhead)
-        return Cadence(*rules) if any(rules) else Cadence(overhead=DEFAULT_OVERHEAD)
+@dataclass(frozen=True)
+class Saving:
+    """When to save, what to keep, and where else to copy it."""
 
-    def for_writer(self) -> dict[str, Any]:
-        return self.checkpoint.model_dump(include={"keep_last", "keep_every", "keep_best", "max_staging_bytes"})
+    every_steps: int | None = None
+    every_seconds: float | None = None
+    overhead: float | None = None
+    retention: Retention = field(default_factory=Retention)
+    max_staging_bytes: int | None = None
+    mirror: str | None = None
+
+    def cadence(self, default: Cadence) -> Cadence:
+        rules = (self.every_steps, self.every_seconds, self.overhead)
+        return Cadence(*rules) if any(rules) else default
+
+
+def parse_duration(value: Any) -> Any:
+    """Seconds, from a number of them or from text such as "6h", "90 min" or "1h30m"."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    parts = _QUANTITY.findall(text[:100])
+    if not parts or _QUANTITY.sub("", text[:100]) or any(unit not in _SECONDS_IN for _, unit in parts):
+        raise ValueError(f'"{value[:40]}" is not a duration. Write it like 45s, 90 min, 6h or 1h30m')
+    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
+
+
+def parse_overhead(value: Any) -> Any:
+    if isinstance(value, str) and (percent := re.fullmatch(r"\s*(\d+[.,]?\d*|\.\d+)\s*%\s*", value)):
+        return float(percent[1].replace(",", ".")) / 100
+    if type(value) in (int, float) and value >= 1:
+        raise ValueError(f"{value} is not a fraction of the time. Write it like 2% or 0.02")
+    return value
+
+
+def parse_time_of_day(value: Any) -> str:
+    text = value.strftime("%H:%M") if isinstance(value, datetime.time) else str(value).strip()
+    problem = f'"{text[:40]}" is not a time of day. Write it like "07:00", "7am" or "07:00 Europe/Paris"'
+    match = _TIME_OF_DAY.fullmatch(text)
+    if not match or not (match[2] or match[3]):
+        raise ValueError(problem)
+    hour, minute, half, zone = int(match[1]), int(match[2] or 0), (match[3] or "").lower(), match[4]
+    if minute > 59 or hour not in (range(1, 13) if half else range(24)):
+        raise ValueError(problem)
+    if half:
+        hour = hour % 12 + (12 if half == "pm" else 0)
+    return f"{hour:02}:{minute:02}" + (f" {time_zone(zone).key}" if zone else "")
+
+
+def time_zone(name: str) -> zoneinfo.ZoneInfo:
+    try:
+        return zoneinfo.ZoneInfo(name)
+    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f'"{name}" is not a time zone. Use a name such as UTC or Europe/Paris') from None

@@ -9,60 +9,28 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Any
 
 from stepsafe.storage.errors import Paused, PauseReason
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.specs.base import BudgetSpec, time_zone
-
-if TYPE_CHECKING:
-    from stepsafe.storage.attempts import Attempt
-
+from stepsafe.tasks.options import Budget, time_zone
 
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
-_WHY = {"budget": "its budget is spent", "stop": "it was asked to stop", "signal": "it got a signal"}
 _signalled = False
-
-
-def paused(where: str, step: int, reason: PauseReason, total: int | None = None) -> Paused:
-    reached = f"step {step}" if total is None else f"step {step} of {total}"
-    return Paused(f"{where} paused at {reached}: {_WHY[reason]}. Run it again to go on.", step, reason)
 
 
 def stopped_by_signal() -> Paused:
     return Paused("Stopped by a signal. Run the job again to go on from its last checkpoint.", reason="signal")
 
 
-def signal_stop() -> None:
-    """Ask this process's step loop to save and stop. Safe in a signal handler and on any thread."""
+def _note_signal(_number: int, _frame: object) -> None:
     global _signalled
     _signalled = True
 
 
 def signalled() -> bool:
     return _signalled
-
-
-@contextmanager
-def graceful_stop() -> Iterator[None]:
-    """Turn SIGTERM and SIGINT into `signalled()`, so that a loop stops between steps and not inside one.
-
-    Handlers that someone else installed stay: Prefect kills a flow that replaces its own.
-    """
-    global _signalled
-    replaced = {}
-    if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGTERM, signal.SIGINT):
-            if signal.getsignal(number) in _DEFAULT_HANDLERS:
-                replaced[number] = signal.signal(number, lambda *_: signal_stop())
-    try:
-        yield
-    finally:
-        for number, handler in replaced.items():
-            signal.signal(number, handler)
-        if replaced:
-            _signalled = False
 
 
 @contextmanager
@@ -82,20 +50,48 @@ class Limits:
     max_steps: int | None = None
     deadline: float | None = None
 
-    def reason(self, new_steps: int, attempt: Attempt | None = None) -> PauseReason | None:
-        """Why to stop now, if at all."""
-        if signalled():
+
+class Stopper:
+    """Says when a loop must pause: after SIGTERM or SIGINT, or once its budget is spent."""
+
+    def __init__(self, limits: Limits | None = None) -> None:
+        self._limits = limits or Limits()
+        self._replaced: dict[int, Any] = {}
+        self._owns_signals = False
+
+    def reason(self, new_steps: int) -> PauseReason | None:
+        if _signalled:
             return "signal"
-        if attempt is not None and attempt.stop_requested:
-            return "stop"
-        out_of_steps = self.max_steps is not None and new_steps >= self.max_steps
-        out_of_time = self.deadline is not None and time.time() >= self.deadline
+        out_of_steps = self._limits.max_steps is not None and new_steps >= self._limits.max_steps
+        out_of_time = self._limits.deadline is not None and time.time() >= self._limits.deadline
         return "budget" if out_of_steps or out_of_time else None
 
+    def defer_signals(self) -> None:
+        """From now on a signal is only noted, so that the loop stops between two steps and not inside one.
 
-def limits_for(job: Job, budget: BudgetSpec, run_id: str) -> Limits:
-    """What is left of the budget now. The job must exist; call this again for each try."""
-    if budget == BudgetSpec():
+        Handlers that someone else installed stay: Prefect kills a flow that replaces its own.
+        """
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                if signal.getsignal(number) in _DEFAULT_HANDLERS:
+                    self._replaced[number], self._owns_signals = signal.signal(number, _note_signal), True
+
+    def restore_signals(self) -> None:
+        """Let signals act at once again. One that has come stays noted."""
+        while self._replaced:
+            signal.signal(*self._replaced.popitem())
+
+    def take_signal(self) -> bool:
+        """Restore the handlers, and return whether a signal came. A loop inside another leaves it for the outer one."""
+        global _signalled
+        self.restore_signals()
+        came, _signalled = _signalled, _signalled and not self._owns_signals
+        return came
+
+
+def limits_for(job: Job, budget: Budget, run_id: str) -> Limits:
+    """What is left of the budget now. Its start is kept in the store, so a restart does not renew it."""
+    if budget == Budget():
         return Limits()
     name = f"budgets/{run_id}"
     steps = committed_steps(job)

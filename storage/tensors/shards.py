@@ -1,10 +1,12 @@
-"""Where the chunks of each tensor in a stored tree lie. A tensor that was saved whole is one chunk."""
+"""Tensors that are split over ranks: each rank's own shards, and where all shards lie in a stored tree."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import sys
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +24,7 @@ class Sharded(NamedTuple):
 
 
 def whole(contents: Contents, number: int) -> Sharded:
+    """A tensor that was saved whole is one shard."""
     stored = contents.tensors[number]
     return Sharded(TORCH_DTYPES[stored.dtype], torch.Size(stored.shape), [([0] * len(stored.shape), number)])
 
@@ -45,6 +48,13 @@ class _Finder:
 
     def blob(self, index: int) -> None:
         return None
+
+
+def with_local_shards(state: Any) -> tuple[Any, dict[str, LocalShards]]:
+    """The state with this rank's shard in place of each DTensor, and those shards by their path."""
+    found: dict[str, LocalShards] = {}
+    with torch.no_grad():
+        return _with_shards(state, "", found, 0), found
 
 
 def _with_shards(value: Any, path: str, found: dict[str, LocalShards], depth: int) -> Any:
@@ -83,3 +93,21 @@ def _offsets(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> tuple
     if place is None or any(index and each.is_replicate() for index, each in zip(place, placements, strict=True)):
         return None
     return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
+
+
+def merge_shards(own: Contents, others: Sequence[Contents]) -> Contents:
+    """Enter the other ranks' shards in rank 0's tree."""
+    tensors, files = list(own.tensors), dict(own.files)
+    stored = shards_by_path(own)
+    for other in others:
+        first = len(tensors)
+        tensors += [each if each.base is None else replace(each, base=first + each.base) for each in other.tensors]
+        files |= other.files
+        for path, theirs in shards_by_path(other).items():
+            if path not in stored or stored[path].shape != theirs.shape:
+                raise BadInput(f"Cannot save the state: the ranks do not all have the same {path}.")
+            stored[path].shards.extend([offsets, first + number] for offsets, number in theirs.shards)
+    for path, each in stored.items():
+        if sum(torch.Size(tensors[number].shape).numel() for _, number in each.shards) != each.shape.numel():
+            raise BadInput(f"Cannot save the state: the ranks' shards of {path} do not add up to one tensor.")
+    return replace(own, tensors=tensors, files=files)

@@ -5,14 +5,25 @@ from __future__ import annotations
 import json
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 
-from stepsafe.storage.format.manifest import DTYPES, LARGEST_FILE, SPARSEST_LAYOUT, StoredTensor, overlaps_itself, span
-from stepsafe.storage.tensors.tree import DTYPE_NAMES
+from stepsafe.storage.errors import BadInput
+from stepsafe.storage.format.manifest import (
+    DTYPES,
+    LARGEST_FILE,
+    SPARSEST_LAYOUT,
+    Attachment,
+    StoredTensor,
+    is_view_path,
+    overlaps_itself,
+    span,
+)
+from stepsafe.storage.format.sealed import digest
+from stepsafe.storage.tensors.tree import DTYPE_NAMES, Flattened
 
 _WIDEST_ELEMENT = 16
 _LONGEST_NAME = 300
@@ -23,7 +34,51 @@ _HEADER_ALLOWANCE = 128
 _LARGEST_PART = LARGEST_FILE - (8 << 10)
 
 
-def geometry(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
+@dataclass(frozen=True)
+class Snapshot:
+    """The state at one step, checked and laid out. Its tensors are still the caller's."""
+
+    tree: Any
+    attachments: dict[str, Attachment]
+    sources: list[torch.Tensor]
+    """The tensor to copy for each row of the layout's table."""
+    layout: Layout
+
+    @staticmethod
+    def of(
+        state: Any,
+        frozen: Iterable[torch.Tensor] = (),
+        views: Mapping[str, bytes] | None = None,
+        layout: Layout | None = None,
+    ) -> Snapshot:
+        """`layout` is an earlier snapshot's. It is used again if it still fits, which is much quicker."""
+        flat, attachments = Flattened(state), {}
+        for path, data in (views or {}).items():
+            if not is_view_path(path):
+                raise BadInput(f"{path!r} cannot be a view. Use a path inside the job, such as outputs/00000.png.")
+            attachments[path] = Attachment(flat.add_bytes(data, path), digest(data))
+        declared = {(tensor.data_ptr(), tensor.nbytes) for tensor in frozen}
+        numbered = enumerate(flat.tensors if declared else ())
+        frozen_numbers = {number for number, tensor in numbered if (tensor.data_ptr(), tensor.nbytes) in declared}
+        signature = (flat.names, _geometry(flat.tensors), frozen_numbers)
+        if layout is None or layout.signature != signature:
+            layout = Layout(signature, TensorTable(flat.names, flat.tensors), frozen_numbers)
+        return Snapshot(flat.tree, attachments, layout.table.sources(flat.tensors), layout)
+
+
+class Layout:
+    """Which tensors go into which data file. Frozen tensors get files of their own, so that saves can skip them."""
+
+    def __init__(self, signature: Any, table: TensorTable, frozen_numbers: set[int]) -> None:
+        self.signature = signature
+        self.table = table
+        rows = range(len(table.rows))
+        frozen = {row for row in rows if frozen_numbers.issuperset(table.users.get(row, [row]))}
+        self.frozen_files = _pack(table.rows, sorted(frozen))
+        self.live_files = _pack(table.rows, (row for row in rows if row not in frozen))
+
+
+def _geometry(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
     """All that `TensorTable` depends on, cheap enough to compare at every save."""
     first_user: dict[int, int] = {}
     found = []
@@ -46,7 +101,10 @@ class _Span:
 
 
 class TensorTable:
-    """The manifest's tensor table, less the pieces. Spans are numbered after the state's own tensors."""
+    """The manifest's list of tensors, without their pieces. Memory that tensors alias is stored once.
+
+    If no single tensor covers that memory, it gets a row of its own, after those of the state's tensors.
+    """
 
     def __init__(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
         self._taken = {"__metadata__"}  # safetensors reserves it
@@ -54,7 +112,7 @@ class TensorTable:
         self.rows = [self._by_value(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
         self.users: dict[int, list[int]] = {}
         groups: dict[int, list[int]] = defaultdict(list)
-        for index, (*_, owner) in enumerate(geometry(tensors)):
+        for index, (*_, owner) in enumerate(_geometry(tensors)):
             if owner >= 0:
                 groups[owner].append(index)
         for group in groups.values():
@@ -144,7 +202,7 @@ class FilePlan:
         return FilePlan(header, parts, tensors, [len(header) + offset for offset in offsets], len(header) + end)
 
 
-def pack(rows: Sequence[StoredTensor], indices: Iterable[int]) -> list[FilePlan]:
+def _pack(rows: Sequence[StoredTensor], indices: Iterable[int]) -> list[FilePlan]:
     groups: list[list[tuple[int, Part]]] = []
     room = 0
     for index in indices:

@@ -1,32 +1,29 @@
-"""Taking a snapshot. The caller waits for one copy into reused buffers; hashing and writing happen on other threads."""
+"""Copying a snapshot, and writing the copy. The caller waits only for the copy; other threads hash and write."""
 
 from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
-from stepsafe.storage.backends.files import Files
-from stepsafe.storage.errors import BadInput, JobFailed
+from stepsafe.storage.errors import JobFailed
 from stepsafe.storage.format.manifest import (
     LARGEST_FILE,
-    Attachment,
     Contents,
     DataFile,
     Piece,
     StoredTensor,
-    is_view_path,
 )
 from stepsafe.storage.format.sealed import digest
+from stepsafe.storage.stream import Stream
 from stepsafe.storage.tensors.buffers import Buffer, DeviceCopies, tensor_in
-from stepsafe.storage.tensors.shards import shards_by_path
-from stepsafe.storage.tensors.snapshot import FilePlan, Part, TensorTable, geometry, pack
-from stepsafe.storage.tensors.tree import Flattened
+from stepsafe.storage.tensors.shards import merge_shards
+from stepsafe.storage.tensors.snapshot import FilePlan, Layout, Part, Snapshot
 
 WRITERS = 4
 FROZEN_CHECK_EVERY = 25
@@ -48,13 +45,14 @@ class _WrittenFile(NamedTuple):
 
 @dataclass
 class _Slot:
-    """A shard, and the buffer that it always passes through."""
+    """A data file, and the buffer that it always passes through."""
 
     plan: FilePlan
     buffer: Buffer
     frozen: bool
+    split: bool
+    """Whether it holds only a part of some tensor."""
     windows: list[torch.Tensor] = field(init=False)
-    split: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
         self.windows = [
@@ -63,139 +61,142 @@ class _Slot:
         ]
 
 
-@dataclass(frozen=True)
-class Snapshot:
-    """A state that can be saved. Its tensors are still the caller's."""
-
-    tree: Any
-    attachments: dict[str, Attachment]
-    sources: list[torch.Tensor]
-
-
 class Written(NamedTuple):
+    """A state whose data files are durable, ready to be committed."""
+
     contents: Contents
     bytes_written: int
     cpu_seconds: float
 
+    def merged(self, others: Sequence[Written]) -> Written:
+        """Rank 0's, with the shards that the other ranks wrote."""
+        contents = merge_shards(self.contents, [other.contents for other in others])
+        return Written(contents, self.bytes_written + sum(other.bytes_written for other in others), self.cpu_seconds)
+
 
 class Stager:
-    """Writes states into a data folder, one at a time. It needs no claim, so every rank can have one."""
+    """Writes snapshots into a stream's data folder, one at a time. It needs no claim, so every rank can have one.
 
-    def __init__(self, files: Files, folder: str, max_staging_bytes: int | None = None) -> None:
-        self._files = files
-        self._folder = folder
+    copy = stager.start(snapshot, prefix)  # on the loop's thread
+    written = copy.write()                 # on any thread. It must return before the next start
+    """
+
+    def __init__(self, stream: Stream, max_staging_bytes: int | None = None) -> None:
+        self.layout: Layout | None = None
+        self._files = _DataFiles(stream)
         self._most_buffers = sys.maxsize if max_staging_bytes is None else max_staging_bytes // LARGEST_FILE
         self._buffers: list[Buffer] = []
-        self._threads = ThreadPoolExecutor(WRITERS, "stepsafe-write")
-        self._signature: Any = None
-        self._table = TensorTable([], [])
         self._slots: list[_Slot] = []
-        self._previous: dict[Part, Placed] = {}
         self._saves = 0
 
-    def describe(
-        self, state: Any, frozen: Iterable[torch.Tensor] = (), views: Mapping[str, bytes] | None = None
-    ) -> Snapshot:
-        """Check a state and lay it out. A refusal here leaves the stager as it was."""
-        flat, attachments = Flattened(state), {}
-        for path, data in (views or {}).items():
-            if not is_view_path(path):
-                raise BadInput(f"{path!r} cannot be a view. Use a path inside the job, such as outputs/00000.png.")
-            attachments[path] = Attachment(flat.add_bytes(data, path), digest(data))
-        declared = {(tensor.data_ptr(), tensor.nbytes) for tensor in frozen}
-        fixed = (
-            {i for i, each in enumerate(flat.tensors) if (each.data_ptr(), each.nbytes) in declared}
-            if declared
-            else set()
-        )
-        signature = (flat.names, geometry(flat.tensors), fixed)
-        if signature != self._signature:
-            self._lay_out(TensorTable(flat.names, flat.tensors), fixed)
-            self._signature = signature
-        return Snapshot(flat.tree, attachments, self._table.sources(flat.tensors))
-
     def allocate(self, snapshot: Snapshot) -> None:
-        for slot in self._slots:
+        for slot in self._slots_for(snapshot.layout):
             slot.buffer.touch(slot.plan.size)
             if any(snapshot.sources[index].is_cuda for index in slot.plan.tensors):
                 slot.buffer.pin()
 
-    def stage(self, snapshot: Snapshot, prefix: str, final: bool = False) -> Callable[[], Written]:
-        """Copy the state last described. The function returned makes it durable, and must return before the next."""
+    def start(self, snapshot: Snapshot, prefix: str, final: bool = False) -> Copy:
+        """Return once the caller may change its tensors again. The files' names will start with `prefix`."""
         check_frozen = final or self._saves % FROZEN_CHECK_EVERY == 0
         self._saves += 1
-        rows, placed = self._table.rows, {}
-        copies = DeviceCopies(snapshot.sources)
-        copied: list[tuple[_Slot, str]] = []
-        filled: set[Buffer] = set()
-        writes: list[Future[_WrittenFile]] = []
-        busy: dict[Buffer, Future[_WrittenFile]] = {}
-
-        def start_writes() -> None:
-            copies.wait()
-            for slot, name in copied:
-                writes.append(self._threads.submit(self._write, slot, name))
-                busy[slot.buffer] = writes[-1]
-            copied.clear()
-            filled.clear()
-
-        with torch.no_grad():
-            for number, slot in enumerate(self._slots):
-                if slot.frozen and not check_frozen and all(part in self._previous for part in slot.plan.parts):
-                    placed.update({part: self._previous[part] for part in slot.plan.parts})
-                    continue
-                # Writers compete with the copy for cores and memory, so they start early only to free a buffer.
-                if slot.buffer in filled:
-                    start_writes()
-                if slot.buffer in busy:
-                    busy.pop(slot.buffer).result()
-                copies.fill(slot.buffer, slot.windows, slot.plan, slot.split)
-                copied.append((slot, f"{prefix}-{number:04d}.safetensors"))
-                filled.add(slot.buffer)
-        copies.finish()
-        tree, attachments, plans = snapshot.tree, snapshot.attachments, [slot.plan for slot in self._slots]
-
-        def make_durable() -> Written:
-            start_writes()
-            # After one failure the rest would only fail too, each taking its time about it.
-            for write in wait(writes, return_when=FIRST_EXCEPTION).not_done:
-                write.cancel()
-            wait(writes)
-            written = [write.result() for write in writes]  # they start in order, so a failure comes first
-            if size := sum(each.bytes_written for each in written):
-                self._files.sync(self._folder)
-            for each in written:
-                placed.update(each.placed)
-            self._previous = placed
-            contents = _contents(tree, attachments, rows, plans, placed)
-            return Written(contents, size, sum(each.cpu_seconds for each in written))
-
-        return make_durable
+        return Copy(snapshot, self._slots_for(snapshot.layout), self._files, prefix, check_frozen)
 
     def close(self) -> None:
-        self._threads.shutdown(cancel_futures=True)
+        self._files.threads.shutdown(cancel_futures=True)
         for buffer in self._buffers:
             buffer.unpin()
-        self._buffers, self._slots, self._signature = [], [], None
+        self._buffers, self._slots, self.layout = [], [], None
 
-    def _lay_out(self, table: TensorTable, fixed: set[int]) -> None:
-        rows = range(len(table.rows))
-        frozen = {row for row in rows if fixed.issuperset(table.users.get(row, [row]))}
-        live_plans = pack(table.rows, (row for row in rows if row not in frozen))
-        frozen_plans = pack(table.rows, sorted(frozen))
+    def _slots_for(self, layout: Layout) -> list[_Slot]:
+        if layout is self.layout:
+            return self._slots
+        plans = [*layout.frozen_files, *layout.live_files]
         # Frozen tensors are seldom copied, so they pass through a few buffers instead of keeping their own.
-        count = min(self._most_buffers, max(len(live_plans), min(WRITERS, len(frozen_plans) + len(live_plans))))
+        count = min(self._most_buffers, max(len(layout.live_files), min(WRITERS, len(plans))))
         self._buffers += [Buffer() for _ in range(count - len(self._buffers))]
-        self._table = table
-        self._slots = [
-            _Slot(plan, self._buffers[number % count], frozen=number < len(frozen_plans))
-            for number, plan in enumerate([*frozen_plans, *live_plans])
-        ]
-        for slot in self._slots:
-            pairs = zip(slot.plan.tensors, slot.plan.parts, strict=True)
-            slot.split = any(table.rows[index].size != part.size for index, part in pairs)
+        self.layout, self._slots = layout, []
+        for number, plan in enumerate(plans):
+            pairs = zip(plan.tensors, plan.parts, strict=True)
+            split = any(layout.table.rows[index].size != part.size for index, part in pairs)
+            self._slots.append(_Slot(plan, self._buffers[number % count], number < len(layout.frozen_files), split))
+        return self._slots
 
-    def _write(self, slot: _Slot, name: str) -> _WrittenFile:
+
+class Copy:
+    """A snapshot's bytes in staging memory. It keeps none of the caller's tensors."""
+
+    def __init__(
+        self, snapshot: Snapshot, slots: list[_Slot], files: _DataFiles, prefix: str, check_frozen: bool
+    ) -> None:
+        self._tree, self._attachments, self._layout = snapshot.tree, snapshot.attachments, snapshot.layout
+        self._files = files
+        self._device = DeviceCopies(snapshot.sources)
+        self._placed: dict[Part, Placed] = {}
+        self._filled: dict[Buffer, tuple[_Slot, str]] = {}
+        self._busy: dict[Buffer, Future[_WrittenFile]] = {}
+        self._writes: list[Future[_WrittenFile]] = []
+        with torch.no_grad():
+            for number, slot in enumerate(slots):
+                if slot.frozen and not check_frozen and all(part in files.previous for part in slot.plan.parts):
+                    self._placed.update({part: files.previous[part] for part in slot.plan.parts})
+                else:
+                    self._fill(slot, f"{prefix}-{number:04d}.safetensors")
+        self._device.finish()
+
+    def write(self) -> Written:
+        """Hash the copy, write what the previous save does not hold, and return once that is durable."""
+        self._start_writes()
+        # After one failure the rest would only fail too, each taking its time about it.
+        for write in wait(self._writes, return_when=FIRST_EXCEPTION).not_done:
+            write.cancel()
+        wait(self._writes)
+        written = [write.result() for write in self._writes]  # they start in order, so a failure comes first
+        if size := sum(each.bytes_written for each in written):
+            self._files.stream.files.sync(self._files.stream.data)
+        for each in written:
+            self._placed.update(each.placed)
+        self._files.previous = self._placed
+        return Written(self._contents(), size, sum(each.cpu_seconds for each in written))
+
+    def _fill(self, slot: _Slot, name: str) -> None:
+        # Writers compete with the copy for cores and memory, so they start early only to free a buffer.
+        if slot.buffer in self._filled:
+            self._start_writes()
+        if slot.buffer in self._busy:
+            self._busy.pop(slot.buffer).result()
+        self._device.fill(slot.buffer, slot.windows, slot.plan, slot.split)
+        self._filled[slot.buffer] = slot, name
+
+    def _start_writes(self) -> None:
+        self._device.wait()
+        for slot, name in self._filled.values():
+            self._writes.append(self._files.threads.submit(self._files.write, slot, name))
+            self._busy[slot.buffer] = self._writes[-1]
+        self._filled.clear()
+
+    def _contents(self) -> Contents:
+        rows = self._layout.table.rows
+        pieces: list[list[Piece]] = [[] for _ in rows]
+        for plan in (*self._layout.frozen_files, *self._layout.live_files):
+            for index, part in zip(plan.tensors, plan.parts, strict=True):
+                pieces[index].append(self._placed[part].piece)
+        tensors = [
+            StoredTensor(row.name, row.dtype, row.shape, tuple(its), row.stride, row.base, row.offset)
+            for row, its in zip(rows, pieces, strict=True)
+        ]
+        files = dict(sorted({each.piece.file: each.file for each in self._placed.values()}.items()))
+        return Contents(self._tree, tensors, files, self._attachments)
+
+
+class _DataFiles:
+    """Writes filled buffers as data files, leaving out the parts that the previous save holds."""
+
+    def __init__(self, stream: Stream) -> None:
+        self.stream = stream
+        self.threads = ThreadPoolExecutor(WRITERS, "stepsafe-write")
+        self.previous: dict[Part, Placed] = {}
+
+    def write(self, slot: _Slot, name: str) -> _WrittenFile:
         began = time.thread_time()
         plan, data = slot.plan, slot.buffer.bytes
         offsets = dict(zip(plan.parts, plan.offsets, strict=True))
@@ -210,14 +211,14 @@ class Stager:
                 slot.buffer.move(offset, offsets[part], part.size)
         data[: len(plan.header)] = plan.header
         file = DataFile(plan.size, digest(data[: plan.size]))
-        self._files.write(f"{self._folder}/{name}", data[: plan.size])
+        self.stream.files.write(f"{self.stream.data}/{name}", data[: plan.size])
         for part, offset in zip(plan.parts, plan.offsets, strict=True):
             placed[part] = Placed(Piece(name, offset, part.size, hashes[part]), file)
         return _WrittenFile(placed, plan.size, time.thread_time() - began)
 
     def _reusable(self, hashes: dict[Part, str], frozen: bool) -> dict[Part, Placed]:
         """The parts that the previous save holds already."""
-        known = {part: self._previous[part] for part in hashes if part in self._previous}
+        known = {part: self.previous[part] for part in hashes if part in self.previous}
         same = {part: old for part, old in known.items() if old.piece.xxh3 == hashes[part]}
         if frozen:
             if changed := [part.name for part in known if part not in same]:
@@ -234,43 +235,3 @@ class Stager:
             for part, old in same.items()
             if reused[old.piece.file] >= max(_LEAST_REUSED_BYTES, _LEAST_REUSED_FRACTION * old.file.size)
         }
-
-
-def _contents(
-    tree: Any,
-    attachments: dict[str, Attachment],
-    rows: list[StoredTensor],
-    plans: list[FilePlan],
-    placed: dict[Part, Placed],
-) -> Contents:
-    pieces: list[list[Piece]] = [[] for _ in rows]
-    for plan in plans:
-        for index, part in zip(plan.tensors, plan.parts, strict=True):
-            pieces[index].append(placed[part].piece)
-    tensors = [
-        StoredTensor(row.name, row.dtype, row.shape, tuple(its), row.stride, row.base, row.offset)
-        for row, its in zip(rows, pieces, strict=True)
-    ]
-    files = dict(sorted({each.piece.file: each.file for each in placed.values()}.items()))
-    return Contents(tree, tensors, files, attachments)
-
-
-def merge(whole: Written, others: Sequence[Written]) -> Written:
-    """Enter the other ranks' shards in rank 0's tree."""
-    tensors, files = list(whole.contents.tensors), dict(whole.contents.files)
-    stored = shards_by_path(whole.contents)
-    for other in others:
-        first = len(tensors)
-        tensors += [
-            each if each.base is None else replace(each, base=first + each.base) for each in other.contents.tensors
-        ]
-        files |= other.contents.files
-        for path, theirs in shards_by_path(other.contents).items():
-            if path not in stored or stored[path].shape != theirs.shape:
-                raise BadInput(f"Cannot save the state: the ranks do not all have the same {path}.")
-            stored[path].shards.extend([offsets, first + number] for offsets, number in theirs.shards)
-    for path, each in stored.items():
-        if sum(torch.Size(tensors[number].shape).numel() for _, number in each.shards) != each.shape.numel():
-            raise BadInput(f"Cannot save the state: the ranks' shards of {path} do not add up to one tensor.")
-    written = whole.bytes_written + sum(other.bytes_written for other in others)
-    return Written(replace(whole.contents, tensors=tensors, files=files), written, whole.cpu_seconds)

@@ -23,8 +23,8 @@ from stepsafe.tasks.drill import faults
 from stepsafe.tasks.drill.faults import Fault, fingerprints
 from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, listening
+from stepsafe.tasks.training.data import Step
 from stepsafe.tasks.training.run import current
-from stepsafe.tasks.training.step import Step
 from stepsafe.tasks.training.tracked import untracked_state
 
 _DEEPEST = 3

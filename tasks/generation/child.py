@@ -6,8 +6,7 @@ import logging
 import os
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import diffusers
@@ -15,10 +14,10 @@ import torch
 
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.cadence import Cadence
+from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Diverged, JobChanged, JobFailed
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import mark_done
-from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks.devices import resolve_device
 from stepsafe.tasks.generation.arguments import Parameters, call_arguments, with_files_opened
 from stepsafe.tasks.generation.loading import (
@@ -43,7 +42,7 @@ from stepsafe.tasks.replay.pipeline import Parts, fingerprint
 from stepsafe.tasks.replay.values import describe
 from stepsafe.tasks.rng import derive_seed, seed_generators
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.stopping import Limits, graceful_stop
+from stepsafe.tasks.stopping import Limits, Stopper
 
 _BAD_VALUES = (ValueError, TypeError, LookupError, AssertionError, ArithmeticError)
 _BAD_CODE = (AttributeError, NameError, ImportError, NotImplementedError)
@@ -126,33 +125,31 @@ def _memory_advice(spec: GenerateJob, loop: Loop | None) -> str:
     )
 
 
-_generators: dict[str, BatchGenerator] = {}
+_serving: dict[str, BatchGenerator] = {}
 
 
 def load(document: dict[str, Any], device: str, lane: list[int]) -> None:
-    _generator(document, device, lane)
+    _batch_generator(document, device, lane)
 
 
 def generate_batch(
     document: dict[str, Any], device: str, lane: list[int], assignment: dict[str, Any]
 ) -> dict[str, Any]:
-    return _generator(document, device, lane).generate(Assignment.from_json(assignment))
+    return _batch_generator(document, device, lane).generate(Assignment.from_json(assignment))
 
 
-def _generator(document: dict[str, Any], device: str, lane: list[int]) -> BatchGenerator:
+def _batch_generator(document: dict[str, Any], device: str, lane: list[int]) -> BatchGenerator:
     spec = GenerateJob.model_validate(document)
-    if spec.url not in _generators:
-        _generators[spec.url] = BatchGenerator(spec, device, (lane[0], lane[1]))
-        child.lifetime.callback(_generators.pop, spec.url)
-    return _generators[spec.url]
+    if spec.url not in _serving:
+        _serving[spec.url] = BatchGenerator(spec, device, (lane[0], lane[1]))
+        child.lifetime.callback(_serving.pop, spec.url)
+    return _serving[spec.url]
 
 
 class BatchGenerator:
     def __init__(self, spec: GenerateJob, device: str, lane: tuple[int, int]) -> None:
         self.spec = spec
         self.job = Job(spec.url)
-        self.steps_computed = 0
-        self.saving_seconds = 0.0
         self.goal: int | None = None
 
         def begin() -> Attempt:
@@ -168,21 +165,23 @@ class BatchGenerator:
 
     def generate(self, assignment: Assignment) -> dict[str, Any]:
         """Returns the batch's index rows, its number of steps, and how many of those were new."""
-        batch, before = assignment.batch, self.steps_computed
         self.attempt.ensure_newest()
-        checkpoints = CheckpointStore(self.job, stream=batch.stream)
-        with graceful_stop(), Journal.claim(self.job, batch.stream) as journal:
-            assert journal.writer is not None
-            if not self._close_again(checkpoints, journal):
+        checkpointer = Checkpointer(
+            self.job,
+            assignment.batch.stream,
+            cadence=self.spec.checkpoint.options().cadence(default=Cadence(every_steps=1)),
+            stop=Stopper(Limits(assignment.max_steps, assignment.deadline)),
+            attempt=lambda: nullcontext(self.attempt),  # it outlasts the batch
+        )
+        with Journal.claim(checkpointer) as journal:
+            if not self._finish_again(journal):
                 self._denoise(assignment, journal)
-            final = journal.writer.history[-1]
-            rows = checkpoints.manifest(final).metadata["outputs"]
+            final = checkpointer.writer.history[-1]
+            rows = checkpointer.checkpoints.manifest(final).metadata["outputs"]
             if not self.spec.keep_steps:
-                journal.writer.forget_earlier()
-            self.saving_seconds += journal.saving_seconds
-        mark_done(self.job, batch.stream, final.step, rows)
-        self.attempt.update(saving_seconds=self.saving_seconds)
-        return {"rows": rows, "steps": final.step, "new_steps": self.steps_computed - before}
+                checkpointer.writer.forget_earlier()
+            mark_done(self.job, assignment.batch.stream, final.step, rows)
+        return {"rows": rows, "steps": final.step, "new_steps": checkpointer.new_steps}
 
     def _load(self, device: str) -> Any:
         _quieten_libraries()
@@ -217,9 +216,9 @@ class BatchGenerator:
             stored = self.job.records.get(name)
         return stored
 
-    def _close_again(self, checkpoints: CheckpointStore, journal: Journal) -> bool:
+    def _finish_again(self, journal: Journal) -> bool:
         """Finish for an attempt that committed the outputs, and died before it could say so."""
-        final = journal.final_entry
+        final, checkpoints = journal.final_entry, journal.checkpointer.checkpoints
         if final is None:
             return False
         try:
@@ -229,13 +228,13 @@ class BatchGenerator:
             return False
         # A writer deletes only below a checkpoint of its own.
         views = {path: self.job.files.read(path) for path in checkpoints.manifest(final).views}
-        journal.close(final.step, {**checkpoint.state, "calls": []}, checkpoint.metadata, views)
+        journal.finish(final.step, {**checkpoint.state, "calls": []}, checkpoint.metadata, views)
         return True
 
     def _denoise(self, assignment: Assignment, journal: Journal) -> None:
         batch = assignment.batch
         self._parameters.check_names(batch.items[0].get("arguments", {}))
-        loop = Loop(self._pipeline, self._parts, journal, _Reporter(self, assignment).controls())
+        loop = Loop(self._pipeline, self._parts, journal, self._controls(assignment))
         try:
             files = self._call(loop, batch)
         except Diverged as divergence:
@@ -255,43 +254,20 @@ class BatchGenerator:
         finally:
             loop.forget_model_state()
 
+    def _controls(self, assignment: Assignment) -> Controls:
+        """Ties one batch's loop to the job's progress and goal."""
 
-@dataclass
-class _Reporter:
-    """Ties one batch's loop to the job's progress, goal and budget."""
+        def reached(loop: Loop, step: int) -> None:
+            if (goal := assignment.goal_if(loop.total)) != self.goal:
+                self.goal = goal
+                set_goal(self.job, goal, assignment.batches)
+            report(Progress(assignment.steps_done + step, goal))
 
-    generator: BatchGenerator
-    assignment: Assignment
+        def on_resume(loop: Loop) -> None:
+            logger.info("%s: resuming at step %d of %s", assignment.label, loop.journal.step, loop.total or "?")
+            reached(loop, loop.journal.step)
 
-    def controls(self) -> Controls:
-        spec, limits = self.generator.spec, Limits(self.assignment.max_steps, self.assignment.deadline)
-        intervals = spec.checkpoint.model_dump(exclude_none=True) or {"every_steps": 1}
-        before = self.generator.steps_computed
-        return Controls(
-            Cadence(**intervals),
-            lambda _: limits.reason(self.generator.steps_computed - before, self.generator.attempt),
-            self._on_step,
-            self._on_resume,
-            accept_rounding=spec.on_new_device == "continue",
-        )
-
-    def _on_step(self, loop: Loop) -> None:
-        self.generator.steps_computed += 1
-        self.generator.attempt.update(
-            self.generator.steps_computed, self.generator.saving_seconds + loop.journal.saving_seconds
-        )
-        self._report(loop, loop.step)
-
-    def _on_resume(self, loop: Loop) -> None:
-        logger.info("%s: resuming at step %d of %s", self.assignment.label, loop.journal.step, loop.total or "?")
-        self._report(loop, loop.journal.step)
-
-    def _report(self, loop: Loop, step: int) -> None:
-        goal = self.assignment.goal_if(loop.total)
-        if goal != self.generator.goal:
-            self.generator.goal = goal
-            set_goal(self.generator.job, goal, self.assignment.batches)
-        report(Progress(self.assignment.steps_done + step, goal))
+        return Controls(lambda loop: reached(loop, loop.step), on_resume, self.spec.on_new_device == "continue")
 
 
 def _quieten_libraries() -> None:

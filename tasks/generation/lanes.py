@@ -14,7 +14,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from stepsafe.storage.errors import BadInput, JobChanged, JobFailed, Paused
+from stepsafe.storage.errors import BadInput, JobChanged, JobFailed, Paused, paused
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.generation.outputs import Outputs
@@ -22,7 +22,7 @@ from stepsafe.tasks.generation.plan import FAILURES, Assignment, Batch
 from stepsafe.tasks.process.runner import Runner
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.stopping import Limits, limits_for, paused
+from stepsafe.tasks.stopping import Limits, limits_for
 
 logger = logging.getLogger(__name__)
 
@@ -149,7 +149,7 @@ class Lanes:
         return result
 
     def _limits_of(self, lane: _Lane) -> Limits:
-        limits = limits_for(self._job, self._spec.budget, self._share.run_id)
+        limits = limits_for(self._job, self._spec.budget.options(), self._share.run_id)
         if limits.max_steps is None:
             return limits
         each, extra = divmod(limits.max_steps, lane.of)

@@ -1,7 +1,7 @@
 """The process that does a job's work. It runs the functions that its supervisor names, one at a time.
 
-Outside a step loop there is nothing to save, so SIGTERM and SIGINT interrupt at once. Inside one, `graceful_stop` takes
-them over. Losing the supervisor counts as SIGTERM.
+Outside a step loop there is nothing to save, so SIGTERM and SIGINT interrupt at once. Inside one, the loop's `Stopper`
+defers them. Losing the supervisor counts as SIGTERM.
 """
 
 from __future__ import annotations

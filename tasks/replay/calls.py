@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.errors import Diverged
+from stepsafe.storage.store import Captured
 from stepsafe.tasks.replay.journal import Journal
 from stepsafe.tasks.replay.model_state import ModelState
 from stepsafe.tasks.replay.values import Unstorable, digest, find, pack, tensor_hash, unpack
@@ -128,10 +128,9 @@ def _same(state: Any, other: Any) -> bool:
 
 
 class Recording:
-    def __init__(self, journal: Journal, models: Mapping[str, ModelState], cadence: Cadence) -> None:
+    def __init__(self, journal: Journal, models: Mapping[str, ModelState]) -> None:
         self._journal = journal
         self._models = models
-        self._cadence = cadence
         self._start = capture_generators()
         self._device = torch.device("cpu")
         # Models with a call that replay has to run again, and models all of whose calls it has to.
@@ -140,8 +139,7 @@ class Recording:
         self._in_step: list[StoredCall] = []
         self._unsaved: list[StoredCall] = []
         self._model_state: dict[str, Any] = {}
-        self._model_state_is_stale = False
-        self.due = False
+        self._model_state_is_stale = self._unreported = self._is_last = False
 
     def run(self, call: Call) -> Any:
         self._device = call.device
@@ -154,25 +152,33 @@ class Recording:
             logger.warning("On a resume, calls of %s will be computed again where %s.", call.model, stored["again"])
         return output
 
-    def end_step(self, step: int, is_last: bool) -> None:
+    def end_step(self, is_last: bool) -> None:
         self._unsaved += self._in_step
         self._in_step = []
         self._model_state, self._model_state_is_stale = self._capture_model_state(), False
-        self.due = self._cadence.due(step) or is_last
+        self._unreported, self._is_last = True, is_last
+
+    def report_step(self, step: int, latents: Latents, inexact: bool) -> None:
+        """Hand the step that has ended to the checkpointer, once all its schedulers have given their latents."""
+        if self._unreported:
+            self._unreported = False
+            capture = functools.partial(self._capture, step, latents, inexact)
+            self._journal.checkpointer.step_done(step, capture, wanted=self._is_last)
 
     def save(self, step: int, latents: Latents, inexact: bool) -> None:
-        """Commit the whole steps that are not stored yet."""
-        self.due = False
+        """Save the whole steps that are not stored yet."""
+        self.report_step(step, latents, inexact)
         if self._unsaved and not self._model_state_is_stale:
-            self._journal.save(step, self._take_state(latents), self._notes(inexact), self._model_state)
-            assert self._journal.writer is not None
-            self._cadence.saved(self._journal.writer.stats)
+            self._journal.checkpointer.save_now(step, functools.partial(self._capture, step, latents, inexact))
 
-    def close(
+    def finish(
         self, step: int, latents: Latents, inexact: bool, notes: Mapping[str, Any], views: Mapping[str, bytes]
     ) -> None:
         self._unsaved += self._in_step
-        self._journal.close(step, self._take_state(latents), {**self._notes(inexact), **notes}, views)
+        self._journal.finish(step, self._take_state(latents), {**self._notes(inexact), **notes}, views)
+
+    def _capture(self, step: int, latents: Latents, inexact: bool) -> Captured:
+        return self._journal.capture(step, self._take_state(latents), self._notes(inexact), self._model_state)
 
     def _take_state(self, latents: Latents) -> dict[str, Any]:
         calls, self._unsaved = self._unsaved, []
@@ -260,7 +266,7 @@ class Playback:
             if self._moved
             else "Something feeds the loop that differs between runs, such as a callback or an unseeded generator."
         )
-        return Diverged(f"{self._journal.where} cannot be resumed exactly: in step {step + 1}, {what}. {cause}")
+        return Diverged(f"{self._journal.label} cannot be resumed exactly: in step {step + 1}, {what}. {cause}")
 
     def close(self) -> None:
         self._checkpoints.close()
@@ -280,6 +286,6 @@ class Playback:
             logger.warning(
                 "%s was begun elsewhere: %s. Going on if the latents agree within rounding. "
                 "The result is inexact: its low bits may differ from an undisturbed run's.",
-                self._journal.where,
+                self._journal.label,
                 self._moved,
             )

@@ -12,17 +12,14 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from typing import Any
 
+from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import CorruptCheckpoint
-from stepsafe.storage.job import Job
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.status import SIDE_STREAM_SUFFIX
-from stepsafe.storage.store import CheckpointStore
-from stepsafe.storage.stream import MAIN
-
-if TYPE_CHECKING:
-    from stepsafe.storage.format.history import CheckpointId
-    from stepsafe.storage.store import Checkpoint, Writer
+from stepsafe.storage.store import Captured, Checkpoint, CheckpointStore, Writer
 
 logger = logging.getLogger(__name__)
 
@@ -36,15 +33,16 @@ class JournalCut(Exception):
 
 
 class Journal:
-    def __init__(self, job: Job, stream: str, closing: ExitStack | None = None) -> None:
+    def __init__(self, checkpointer: Checkpointer, closing: ExitStack | None = None) -> None:
         """Read-only, unless `Journal.claim` made it."""
-        self._checkpoints = CheckpointStore(job, stream=stream)
-        self._states = CheckpointStore(job, stream=stream + SIDE_STREAM_SUFFIX)
+        self.checkpointer, self._checkpoints = checkpointer, checkpointer.checkpoints
+        stream = self._checkpoints.stream()
+        self.label = stream.label
+        self.finished = False
+        self._states = CheckpointStore(stream.job, stream=stream.name + SIDE_STREAM_SUFFIX)
         self._closing = closing
         self._state_writer: Writer | None = None
-        self.where = job.url if stream == MAIN else f"{job.url} ({stream})"
-        self.writer = closing.enter_context(self._checkpoints.writer()) if closing else None
-        self._entries: list[CheckpointId] = list(self.writer.history if self.writer else self._checkpoints.history())
+        self._entries = list(checkpointer.writer.history if self.writable else self._checkpoints.history())
         self._length = len(self._entries)
         self.notes: Mapping[str, Any] = {}
         """The newest checkpoint's metadata."""
@@ -54,9 +52,20 @@ class Journal:
 
     @classmethod
     @contextmanager
-    def claim(cls, job: Job, stream: str) -> Iterator[Journal]:
-        with ExitStack() as closing:
-            yield cls(job, stream, closing)
+    def claim(cls, checkpointer: Checkpointer) -> Iterator[Journal]:
+        """The claim comes first here: replaying is the restore, and it goes straight on into new steps."""
+        try:
+            with ExitStack() as closing:
+                checkpointer.claim()
+                yield (journal := cls(checkpointer, closing))
+        except BaseException as error:
+            checkpointer.close(finished=False, error=error)
+            raise
+        checkpointer.close(journal.finished)
+
+    @property
+    def writable(self) -> bool:
+        return self.checkpointer.claimed
 
     @property
     def step(self) -> int:
@@ -66,11 +75,6 @@ class Journal:
     @property
     def final_entry(self) -> CheckpointId | None:
         return self._entries[-1] if self._entries and self._entries[-1].final else None
-
-    @property
-    def saving_seconds(self) -> float:
-        """How long its saves have blocked the loop."""
-        return sum(writer.stats.blocked_seconds for writer in (self.writer, self._state_writer) if writer)
 
     @property
     def is_empty(self) -> bool:
@@ -99,25 +103,27 @@ class Journal:
     def start_over(self) -> None:
         self._settle(0)
 
-    def save(self, step: int, state: Any, notes: Mapping[str, Any], model_state: Any = None, **options: Any) -> None:
-        assert self.writer is not None
+    def capture(self, step: int, state: Any, notes: Mapping[str, Any], model_state: Any = None) -> Captured:
+        """The next checkpoint of the line, for the checkpointer to save. The models' state is saved here."""
         metadata = {**notes, "position": self._length}
         if model_state:
             # Step numbers repeat after a cut, so the two checkpoints are matched by a token.
             metadata["model_state"] = uuid.uuid4().hex
             self._writer_of_states().save(step, model_state, metadata={"token": metadata["model_state"]})
-        self.writer.save(step, state, metadata=metadata, **options)
         self._length += 1
+        return Captured(state, metadata=metadata)
 
     def wait(self) -> None:
-        for writer in (self._state_writer, self.writer):
-            if writer is not None:
-                writer.wait()
+        if self._state_writer is not None:
+            self._state_writer.wait()
+        if self.writable:
+            self.checkpointer.writer.wait()
 
-    def close(self, step: int, state: Any, notes: Mapping[str, Any], views: Mapping[str, bytes]) -> None:
+    def finish(self, step: int, state: Any, notes: Mapping[str, Any], views: Mapping[str, bytes]) -> None:
         """Commit the final checkpoint, durably. No live step can follow, so the models' state is let go."""
-        self.save(step, state, notes, final=True, views=views)
+        self.checkpointer.save_now(step, lambda: replace(self.capture(step, state, notes), views=views), final=True)
         self.wait()
+        self.finished = True
         if self._states.history():
             writer = self._writer_of_states()
             writer.save(step, {})
@@ -131,10 +137,10 @@ class Journal:
         return self._state_writer
 
     def _cut_at_damage(self, position: int, damage: CorruptCheckpoint) -> None:
-        if self.writer is None:
+        if not self.writable:
             raise JournalCut from damage
         self._settle(position)
-        logger.warning("%s: %s. Computing again from step %d.", self.where, str(damage).rstrip("."), self.step)
+        logger.warning("%s: %s. Computing again from step %d.", self.label, str(damage).rstrip("."), self.step)
         if len(self._entries) < position or self.model_state is not None:
             raise JournalCut from damage
 
@@ -156,15 +162,15 @@ class Journal:
                 self.notes = notes
                 break
             except CorruptCheckpoint as damage:
-                if self.writer is None:
+                if not self.writable:
                     raise JournalCut from damage
                 problem = problem or str(damage).rstrip(".")
                 self._entries.pop()
         if problem:
-            logger.warning("%s: %s. Going on from step %d, not %d.", self.where, problem, self.step, reached)
+            logger.warning("%s: %s. Going on from step %d, not %d.", self.label, problem, self.step, reached)
         self._length = len(self._entries)
-        if self.writer is not None:
-            self.writer.continue_from(next(reversed(self._entries), None))
+        if self.writable:
+            self.checkpointer.writer.continue_from(next(reversed(self._entries), None))
 
     def _state_entries(self) -> dict[str, CheckpointId]:
         by_token = {}

@@ -16,14 +16,12 @@ from typing import Any, Protocol
 
 import torch
 
-from stepsafe.storage.cadence import Cadence
-from stepsafe.storage.errors import PauseReason, StepsafeError
+from stepsafe.storage.errors import StepsafeError, paused
 from stepsafe.tasks.replay.calls import Call, Playback, Recording, is_controlnet
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.model_state import ModelState
 from stepsafe.tasks.replay.pipeline import Parts, expected_steps
 from stepsafe.tasks.replay.values import Unstorable, find
-from stepsafe.tasks.stopping import paused
 
 logger = logging.getLogger(__name__)
 
@@ -119,9 +117,6 @@ class _Patcher:
 
 @dataclass(frozen=True)
 class Controls:
-    cadence: Cadence
-    should_stop: Callable[[int], PauseReason | None]
-    """Given the number of new steps."""
     on_step: Callable[[Loop], None]
     """After each new step."""
     on_resume: Callable[[Loop], None]
@@ -152,12 +147,12 @@ class Loop:
             try:
                 return self._run_once(args, kwargs)
             except JournalCut:
-                if self.journal.writer is None:
+                if not self.journal.writable:
                     raise
 
     def finish(self, notes: Mapping[str, Any] | None = None, views: Mapping[str, bytes] | None = None) -> None:
         """Close the journal, durably."""
-        self._recording.close(self.step, self._latents, self.inexact, notes or {}, views or {})
+        self._recording.finish(self.step, self._latents, self.inexact, notes or {}, views or {})
 
     def forget_model_state(self) -> None:
         """Put the denoisers back as they were before the call."""
@@ -190,11 +185,11 @@ class Loop:
         return output
 
     def _begin(self, generators: list[torch.Generator]) -> None:
-        self.step = self.new_steps = 0
+        self.step = 0
         self._generators = generators
         self._models = {name: ModelState(model) for name, model in self._parts.denoisers.items()}
         self._playback = Playback(self.journal, self._controls.accept_rounding)
-        self._recording = Recording(self.journal, self._models, self._controls.cadence)
+        self._recording = Recording(self.journal, self._models)
         self._latents: dict[str, torch.Tensor] = {}
         self._device = torch.device("cpu")
         self._live = self._warned = False
@@ -222,8 +217,7 @@ class Loop:
         starts_step = self._calls_in_step == 0
         if starts_step:
             self._schedulers_per_step = self._schedulers_stepped
-            if self._recording.due:
-                self._save()
+            self._report_step()
         self._calls_in_step += 1
         if self._calls_in_step > _MOST_CALLS_IN_A_STEP:
             self._warn_of_no_steps()
@@ -231,15 +225,15 @@ class Loop:
         if stored is None and not self._live:
             self._go_live(call)
         # A loop that has no steps must still heed Ctrl-C.
-        reason = self._controls.should_stop(self.new_steps) if starts_step or self._warned else None
+        reason = self.journal.checkpointer.should_stop() if starts_step or self._warned else None
         if reason and (self._live or reason == "signal"):
             self._save()
             self.journal.wait()
-            raise paused(self.journal.where, max(self.step, self.journal.step), reason)
+            raise paused(self.journal.label, max(self.step, self.journal.step), reason)
         return stored
 
     def _go_live(self, call: Call) -> None:
-        if self.journal.writer is None:
+        if not self.journal.writable:
             raise self._playback.diverged(self.step, "the loop goes on where the recorded one ended")
         if self._playback.gave_stand_ins and call.holds_nan():
             raise self._playback.diverged(self.step, "an earlier step's ControlNet output is needed again")
@@ -264,8 +258,7 @@ class Loop:
             expected = expected_steps(self._pipeline, scheduler)
             self.total = None if expected is None else self.step - 1 + expected
         if self._live:
-            self.new_steps += 1
-            self._recording.end_step(self.step, is_last=self.step == self.total)
+            self._recording.end_step(is_last=self.step == self.total)
             self._controls.on_step(self)
             return
         if self.step == 1:
@@ -283,8 +276,8 @@ class Loop:
         if not self._live:
             self._playback.check_latents(self.step, name, latents)
         # Only the step before tells whether a second scheduler is still to come.
-        elif self._recording.due and self._schedulers_stepped == self._schedulers_per_step:
-            self._save()
+        elif self._schedulers_stepped == self._schedulers_per_step:
+            self._report_step()
 
     def decoding(self) -> None:
         """Decoding is where memory runs out, so everything before it has to be durable."""
@@ -293,6 +286,9 @@ class Loop:
             self.journal.wait()
         except StepsafeError as error:
             raise _Exit(error) from None
+
+    def _report_step(self) -> None:
+        self._recording.report_step(self.step, self._latents, self.inexact)
 
     def _save(self) -> None:
         self._recording.save(self.step, self._latents, self.inexact)

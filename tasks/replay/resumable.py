@@ -6,22 +6,23 @@ import inspect
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.cadence import Cadence
+from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
-from stepsafe.storage.stream import MAIN
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.loop import Controls, Loop
 from stepsafe.tasks.replay.pipeline import Parts, fingerprint
 from stepsafe.tasks.replay.values import describe, find, tensor_hash
-from stepsafe.tasks.stopping import Limits, graceful_stop, paused, signalled
+from stepsafe.tasks.stopping import Limits, Stopper
 
 logger = logging.getLogger(__name__)
 
@@ -59,22 +60,21 @@ def resumable(
         history = CheckpointStore(job).history()
         if history and history[-1].final:
             with suppress(JournalCut):  # damaged, so there is work to do after all
-                quiet = Controls(Cadence(), lambda _: None, on_step=lambda _: None, on_resume=lambda _: None)
-                return Loop(pipeline, parts, Journal(job, MAIN), quiet).run(args, kwargs)
-        with graceful_stop(), Attempt.begin(job) as attempt, Journal.claim(job, MAIN) as journal:
-            loop = Loop(pipeline, parts, journal, _controls(job, attempt, Limits(max_steps), every_steps))
+                quiet = Controls(on_step=lambda _: None, on_resume=lambda _: None)
+                return Loop(pipeline, parts, Journal(Checkpointer(job)), quiet).run(args, kwargs)
+        stop, attempt = Stopper(Limits(max_steps)), partial(Attempt.begin, job)
+        with Journal.claim(Checkpointer(job, cadence=Cadence(every_steps), stop=stop, attempt=attempt)) as journal:
+            loop = Loop(pipeline, parts, journal, _controls(job))
             output = loop.run(args, kwargs)
             loop.finish()
             if loop.total != loop.step:
                 set_goal(job, loop.step)
-            if signalled():  # it came after the last step, and the caller must not go on as if it had not
-                raise paused(job.url, loop.step, "signal")
         return output
 
     return call
 
 
-def _controls(job: Job, attempt: Attempt, limits: Limits, every_steps: int) -> Controls:
+def _controls(job: Job) -> Controls:
     goal = None
 
     def on_step(loop: Loop) -> None:
@@ -82,13 +82,12 @@ def _controls(job: Job, attempt: Attempt, limits: Limits, every_steps: int) -> C
         if loop.total is not None and loop.total != goal:
             goal = loop.total
             set_goal(job, goal)
-        attempt.update(steps_computed=loop.new_steps, saving_seconds=loop.journal.saving_seconds)
         report(Progress(loop.step, loop.total))
 
     def on_resume(loop: Loop) -> None:
         logger.info("%s: resuming at step %d of %s", job.name, loop.journal.step, loop.total or "?")
 
-    return Controls(Cadence(every_steps), lambda new_steps: limits.reason(new_steps, attempt), on_step, on_resume)
+    return Controls(on_step, on_resume)
 
 
 def _arguments(pipeline: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:

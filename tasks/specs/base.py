@@ -6,7 +6,6 @@ import datetime
 import os
 import re
 import unicodedata
-import zoneinfo
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -26,15 +25,7 @@ from pydantic_core import PydanticCustomError
 from stepsafe.storage.backends import default_store
 from stepsafe.storage.errors import suggestion
 from stepsafe.tasks.inputs.fetch import refuse_credentials
-
-_SECONDS_IN = {
-    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
-    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
-    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
-    **dict.fromkeys(["d", "day", "days"], 86400),
-}
-_QUANTITY = re.compile(r"(\d+(?:\.\d+)?|\.\d+)\s*([a-z]+)\s*")
-_TIME_OF_DAY = re.compile(r"(\d{1,2})(?::(\d\d))?\s*([ap]m)?(?:\s+(\S+))?", re.IGNORECASE)
+from stepsafe.tasks.options import Budget, Saving, parse_duration, parse_overhead, parse_time_of_day
 
 
 def as_keyword(value: Any) -> Any:
@@ -59,48 +50,6 @@ def _name(value: Any) -> Any:
             'Use up to 100 letters, digits, spaces, "_", "-", "+" and ".", starting with a letter or digit'
         )
     return name
-
-
-def parse_duration(value: Any) -> Any:
-    """Seconds, from a number of them or from text such as "6h", "90 min" or "1h30m"."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    if re.fullmatch(r"\d+(\.\d+)?", text):
-        return float(text)
-    parts = _QUANTITY.findall(text[:100])
-    if not parts or _QUANTITY.sub("", text[:100]) or any(unit not in _SECONDS_IN for _, unit in parts):
-        raise ValueError(f'"{value[:40]}" is not a duration. Write it like 45s, 90 min, 6h or 1h30m')
-    return sum(float(number) * _SECONDS_IN[unit] for number, unit in parts)
-
-
-def _overhead(value: Any) -> Any:
-    if isinstance(value, str) and (percent := re.fullmatch(r"\s*(\d+[.,]?\d*|\.\d+)\s*%\s*", value)):
-        return float(percent[1].replace(",", ".")) / 100
-    if type(value) in (int, float) and value >= 1:
-        raise ValueError(f"{value} is not a share. Write it like 2% or 0.02")
-    return value
-
-
-def _time_of_day(value: Any) -> str:
-    text = value.strftime("%H:%M") if isinstance(value, datetime.time) else str(value).strip()
-    problem = f'"{text[:40]}" is not a time of day. Write it like "07:00", "7am" or "07:00 Europe/Paris"'
-    match = _TIME_OF_DAY.fullmatch(text)
-    if not match or not (match[2] or match[3]):
-        raise ValueError(problem)
-    hour, minute, half, zone = int(match[1]), int(match[2] or 0), (match[3] or "").lower(), match[4]
-    if minute > 59 or hour not in (range(1, 13) if half else range(24)):
-        raise ValueError(problem)
-    if half:
-        hour = hour % 12 + (12 if half == "pm" else 0)
-    return f"{hour:02}:{minute:02}" + (f" {time_zone(zone).key}" if zone else "")
-
-
-def time_zone(name: str) -> zoneinfo.ZoneInfo:
-    try:
-        return zoneinfo.ZoneInfo(name)
-    except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-        raise ValueError(f'"{name}" is not a time zone. Use a name such as UTC or Europe/Paris') from None
 
 
 def _device(value: Any) -> str:
@@ -144,8 +93,8 @@ def resolve_location(text: str, info: ValidationInfo) -> str:
 Name = Annotated[str, BeforeValidator(_name)]
 _TEXT_OR_NUMBER = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}]})
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _TEXT_OR_NUMBER]
-Overhead = Annotated[float, Field(gt=0, lt=1), BeforeValidator(_overhead), _TEXT_OR_NUMBER]
-TimeOfDay = Annotated[str, BeforeValidator(_time_of_day)]
+Overhead = Annotated[float, Field(gt=0, lt=1), BeforeValidator(parse_overhead), _TEXT_OR_NUMBER]
+TimeOfDay = Annotated[str, BeforeValidator(parse_time_of_day)]
 Device = Annotated[str, BeforeValidator(_device)]
 Location = Annotated[str, AfterValidator(_location)]
 
@@ -193,6 +142,9 @@ class BudgetSpec(Spec):
         default=None, description='Pause at this time of day: "07:00" or "07:00 Europe/Paris".'
     )
 
+    def options(self) -> Budget:
+        return Budget(self.max_time, self.max_steps, self.stop_at)
+
 
 class CheckpointSpec(Spec):
     """How often to save."""
@@ -202,8 +154,11 @@ class CheckpointSpec(Spec):
         default=None, description="Save when this long has passed, such as 60 or 10 min."
     )
     overhead: Overhead | None = Field(
-        default=None, description="Save as often as this share of the loop's time allows, such as 2%."
+        default=None, description="Save as often as this fraction of the loop's time allows, such as 2%."
     )
+
+    def options(self) -> Saving:
+        return Saving(self.every_steps, self.every_seconds, self.overhead)
 
 
 class ResourcesSpec(Spec):

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, Field, ValidationInfo, field_validator, model_validator
 
 from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.format.retention import Retention
 from stepsafe.tasks.inputs.fetch import refuse_credentials
 from stepsafe.tasks.inputs.user_code import split_reference
+from stepsafe.tasks.options import Saving
 from stepsafe.tasks.specs.base import (
     CheckpointSpec,
     Duration,
@@ -157,6 +159,12 @@ class TrainCheckpoints(CheckpointSpec):
     mirror: Location | None = Field(
         default=None, description="Also copy the job here: a folder, a URL or hf://org/repo."
     )
+
+    def options(self) -> Saving:
+        retention = Retention.of(self.keep_last, self.keep_every, self.model_dump()["keep_best"])
+        return replace(
+            super().options(), retention=retention, max_staging_bytes=self.max_staging_bytes, mirror=self.mirror
+        )
 
 
 class TrainResources(ResourcesSpec):

@@ -37,23 +37,25 @@ def fork(source: Job, step: int | None, target: Job, overrides: Sequence[str] = 
     if target.identity() is not None and not _is_unfinished_fork(target):
         raise BadInput(f"There is a job at {target.url} already. Choose another name, or remove it with `stepsafe rm`.")
     checkpoint, rows = _read(checkpoints, step)
-    notes = RunMetadata.of(checkpoint.metadata)
+    described = RunMetadata.of(checkpoint.metadata)
     for name in reset:
-        if name not in notes.kinds:
-            known = ", ".join(notes.kinds)
-            raise BadInput(f'--reset: {source.url} tracks no "{name}".{suggestion(name, notes.kinds)} It has: {known}.')
+        if name not in described.kinds:
+            known = ", ".join(described.kinds)
+            raise BadInput(
+                f'--reset: {source.url} tracks no "{name}".{suggestion(name, described.kinds)} It has: {known}.'
+            )
     state = {name: value for name, value in checkpoint.state.items() if name not in reset}
     for own in state.get(RANKS, {}).values():
         for name in reset:
             own.pop(name, None)
-    notes = replace(notes, forked=True, reset=sorted({*notes.reset, *reset}))
+    described = replace(described, forked=True, reset=sorted({*described.reset, *reset}))
     lineage = {"job": source.url, "id": identity.id, "step": checkpoint.step, "set": overrides, "reset": reset}
 
     if stale := target.identity():
         target.files.delete(JOB_FILE)
         target.files.delete_tree(stale.folder)
     target.identify("train", definition, lambda: identity.resolved | {"forked_from": lineage})
-    _commit(target, replace(checkpoint, state=state, metadata=checkpoint.metadata | {"run": asdict(notes)}), rows)
+    _commit(target, replace(checkpoint, state=state, metadata=checkpoint.metadata | {"run": asdict(described)}), rows)
     return Fork(target, checkpoint.step, definition)
 
 

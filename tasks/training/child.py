@@ -7,16 +7,15 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
+from stepsafe.storage.attempts import record_early_failure
 from stepsafe.storage.errors import BadInput, JobFailed, suggestion
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import read_attempts
 from stepsafe.tasks.devices import resolve_device
 from stepsafe.tasks.inputs.user_code import load_function, source_hash
-from stepsafe.tasks.options import Options
 from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
 from stepsafe.tasks.stopping import limits_for
-from stepsafe.tasks.training.bookkeeping import record_early_failure
 from stepsafe.tasks.training.resume import require_import
 from stepsafe.tasks.training.run import Run
 
@@ -24,20 +23,21 @@ logger = logging.getLogger(__name__)
 
 
 class JobRun(Run):
-    """A run that a job file defines. Its budget belongs to the flow run, and so outlasts this process."""
+    """A Run that a job file defines. Its budget belongs to the flow run, and so outlasts this process."""
 
     def __init__(self, spec: TrainJob, run_id: str, source: str | None) -> None:
         super().__init__(spec.url, seed=spec.seed)
-        self._options = Options(spec.checkpoint, spec.budget, spec.resources, spec.trackers, spec.mapping or None)
+        self._saving, self._budget, self._resources = spec.checkpoint.options(), spec.budget.options(), spec.resources
+        self._tracker_names, self._mapping = spec.trackers, spec.mapping or None
         self._definition = spec.definition()
         self._budget_id = run_id
         self._details = {"recipe_hash": source}
 
     def why_unfinished(self) -> BaseException | None:
         """A recipe that swallowed a pause, or never looped, must not pass for one that is done."""
-        if not self._loop.started:
+        if self._loop is None:
             return JobFailed("The recipe returned without looping over run.steps(...), so nothing was trained.")
-        return self._loop.interruption
+        return self._interruption
 
 
 def prepare(document: dict[str, Any], run_id: str) -> None:
@@ -47,7 +47,7 @@ def prepare(document: dict[str, Any], run_id: str) -> None:
     resolve_device(spec.resources.device)
     require_import(job, spec.mapping)
     job.identify("train", spec.definition(), lambda: load_function(recipe.resolve)(spec.parameters))
-    limits_for(job, spec.budget, run_id)  # the night starts now
+    limits_for(job, spec.budget.options(), run_id)  # the night starts now
     try:
         load_function(recipe.prepare)(job.url, spec.parameters)
     except Exception as error:

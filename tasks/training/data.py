@@ -11,12 +11,13 @@ import zlib
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils import _pytree
 from torch.utils.data import (
     DataLoader,
     DistributedSampler,
@@ -27,12 +28,37 @@ from torch.utils.data import (
 )
 
 from stepsafe.storage.errors import BadInput, StepsafeError, some
+from stepsafe.storage.format.sealed import json_digest
+from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.rng import derive_seed, seed_host_generators
 
 logger = logging.getLogger(__name__)
 
 _Request = list[tuple[int | str, int]]  # the key and the seed of each sample in a batch
 _END = object()
+
+
+@dataclass
+class Step:
+    index: int
+    """Counts from 0, over all attempts."""
+    last: bool
+    epoch: int = 0
+    """Of this step's first sample."""
+    batches: list[Any] = field(default_factory=list, repr=False)
+    """This rank's part of each of the step's `accumulate` batches."""
+    _weight: float = field(default=1.0, repr=False)
+    _weight_read: bool = field(default=False, repr=False)
+
+    @property
+    def weight(self) -> float:
+        """Multiply a batch's mean loss by this, so that each sample counts the same when ranks get unequal parts."""
+        self._weight_read = True
+        return self._weight
+
+    def every(self, steps: int) -> bool:
+        """Whether this step completes a multiple of `steps`."""
+        return (self.index + 1) % steps == 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +102,7 @@ class Batching:
         )
 
     def settings(self) -> dict[str, str]:
-        """What defines the result, in the form that `settings.py` compares."""
+        """What defines the result, in the form that `hyperparameters.py` compares."""
         return {name: repr(getattr(self, name)) for name in ("batch_size", "accumulate", "shuffle")}
 
     def rank_slice(self, rank: int, world_size: int) -> range:
@@ -215,11 +241,28 @@ def _report_changes(old: Catalogue, new: Catalogue, joining: int) -> None:
 class Feed(ABC):
     """`position` is always that after the last batch handed out, however far workers have read ahead."""
 
-    def __init__(self, batching: Batching, seed: int, rank_slice: range) -> None:
-        self._batching = batching
-        self._seed = seed
-        self._rank_slice = slice(rank_slice.start, rank_slice.stop)
+    def __init__(self, batching: Batching, seed: int, ranks: Ranks) -> None:
+        own = batching.rank_slice(ranks.rank, ranks.size)
+        self._batching, self._seed, self._ranks = batching, seed, ranks
+        self._rank_slice = slice(own.start, own.stop)
+        self._weight = len(own) * ranks.size / batching.batch_size
         self.position = DataPosition()
+
+    def resume(self, saved: Mapping[str, Any] | None, steps_done: int, total_steps: int) -> None:
+        done, left = steps_done * self._batching.accumulate, (total_steps - steps_done) * self._batching.accumulate
+        self._ranks.each(lambda: self.start(saved, done * self._batching.batch_size, left))
+
+    def fill(self, step: Step) -> None:
+        step.epoch, step._weight = self.position.epoch, self._weight
+        step.batches = [self.next_batch() for _ in range(self._batching.accumulate)]
+        if (device := self._batching.device) is not None:
+            step.batches = _pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), step.batches)
+
+    def warn_of_unused_weight(self, step: Step) -> None:
+        if step._weight != 1 and not step._weight_read and self._ranks.rank == 0:
+            logger.warning(
+                "The ranks' parts of a batch are unequal. Multiply the loss by step.weight to even that out."
+            )
 
     @abstractmethod
     def start(self, saved: Mapping[str, Any] | None, consumed: int, batches: int) -> None:
@@ -239,14 +282,19 @@ class Feed(ABC):
     def close(self) -> None: ...
 
 
-def open_feed(batching: Batching, seed: int, rank_slice: range, pin_memory: bool) -> Feed:
+def open_feed(batching: Batching, seed: int, ranks: Ranks, device: torch.device) -> Feed:
+    """Every rank calls this. It reads no sample yet."""
     data = batching.data
     countable = hasattr(data, "__len__") or hasattr(data, "listing")
     if countable and hasattr(data, "__getitem__") and not isinstance(data, IterableDataset):
-        return IndexedFeed(batching, seed, rank_slice, pin_memory)
-    if hasattr(data, "__iter__"):
-        return IterableFeed(batching, seed, rank_slice)
-    raise BadInput(f"data= needs __len__ and __getitem__, or __iter__. A {type(data).__name__} has neither.")
+        feed: Feed = IndexedFeed(batching, seed, ranks, pin_memory=device.type == "cuda")
+    elif hasattr(data, "__iter__"):
+        feed = IterableFeed(batching, seed, ranks)
+    else:
+        raise BadInput(f"data= needs __len__ and __getitem__, or __iter__. A {type(data).__name__} has neither.")
+    if ranks.size > 1 and len(set(ranks.each(lambda: json_digest(feed.contents())))) > 1:
+        raise BadInput("The ranks see different data. Give each the whole data set: Run deals out the samples.")
+    return feed
 
 
 @dataclass
@@ -278,8 +326,8 @@ def _outlast_signals(_worker: int) -> None:
 class IndexedFeed(Feed):
     """A map-style data set. Resuming reads no sample that was already used."""
 
-    def __init__(self, batching: Batching, seed: int, rank_slice: range, pin_memory: bool) -> None:
-        super().__init__(batching, seed, rank_slice)
+    def __init__(self, batching: Batching, seed: int, ranks: Ranks, pin_memory: bool) -> None:
+        super().__init__(batching, seed, ranks)
         self._pin_memory = pin_memory
         self._catalogue = Catalogue.of(batching.data)
         self._requested: deque[DataPosition] = deque()
@@ -335,7 +383,7 @@ class IndexedFeed(Feed):
 
 
 class IterableFeed(Feed):
-    """An iterable data set. Every rank reads all of it, in the loop's process, and keeps its own share."""
+    """An iterable data set. Every rank reads all of it, in the loop's process, and keeps its own part."""
 
     def start(self, saved: Mapping[str, Any] | None, consumed: int, batches: int) -> None:
         data = self._batching.data

@@ -9,6 +9,7 @@ from typing import Any
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
+from stepsafe.storage.mirror import mirror_quietly, restore_if_lost
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.inputs.user_code import existing_file, split_reference
 from stepsafe.tasks.process.runner import Outcome, Runner
@@ -42,8 +43,6 @@ def plan_training(spec: TrainJob) -> dict[str, Any]:
 def run_training(spec: TrainJob, runner: Runner) -> Outcome:
     job, mirror = Job(spec.url), spec.checkpoint.mirror
     if mirror:
-        from stepsafe.storage.mirror import mirror_quietly, restore_if_lost
-
         restore_if_lost(job, mirror)
     request = {"total_steps": spec.parameters.get("total_steps"), "source": _source_of(spec)}
     delivery = _earlier_delivery(job, request) if job.check("train", spec.definition()) else None

@@ -12,12 +12,15 @@ import os
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, suggestion
+from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
+from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import Row
 
 # Reading a value from a GPU waits for all queued work, so values stay there until this many have gathered.
@@ -25,9 +28,10 @@ _MOST_UNREAD = 256
 
 logger = logging.getLogger(__name__)
 
-# A copy rests this many times as long as its last update took, so that a long history is not rewritten at every save.
+# A tracker rests this many times as long as its last update took, so a long history is not rewritten at every save.
 _REST = 20
 _CLOSING_SECONDS = 15
+_VIEWS_COMPLETE = "views-complete"
 
 
 class MetricLog:
@@ -272,11 +276,11 @@ class _Follower(threading.Thread):
 
 
 class Trackers:
-    """Each copy has its own thread, so one that hangs holds up neither training nor the others."""
+    """Each tracker has its own thread, so one that hangs holds up neither training nor the others."""
 
-    def __init__(self, job: Job, history: list[Row], trackers: Sequence[type[Tracker]] = ()) -> None:
-        all_trackers = [JsonLines(job), *(kind(job) for kind in trackers)]
-        self._followers = [_Follower(tracker, history) for tracker in all_trackers]
+    def __init__(self, job: Job, history: list[Row], kinds: Sequence[type[Tracker]] = ()) -> None:
+        trackers = [JsonLines(job), *(kind(job) for kind in kinds)]
+        self._followers = [_Follower(tracker, history) for tracker in trackers]
 
     def committed(self, rows: list[Row]) -> None:
         for follower in self._followers:
@@ -292,3 +296,39 @@ class Trackers:
                 logger.warning(
                     "%s did not take its last metrics within %d s.", follower.tracker.title, _CLOSING_SECONDS
                 )
+
+
+class TrainingViews:
+    """Keeps a training job's files for people, and its trackers, level with its checkpoints. Rank 0 does this."""
+
+    def __init__(self, job: Job, tracker_names: Sequence[str]) -> None:
+        self._job, self._checkpoints = job, CheckpointStore(job)
+        self._kinds = available_trackers(tracker_names)
+        self._trackers: Trackers | None = None
+
+    def open(self, entry: CheckpointId | None) -> None:
+        """Make them again as of this checkpoint: the last attempt may have died just after committing it."""
+        if entry is not None:
+            with suppress(CorruptCheckpoint):  # a lost picture is no reason to stop
+                self._checkpoints.publish_views(entry)
+        self._trackers = Trackers(self._job, self._checkpoints.log(entry) if entry else [], self._kinds)
+
+    def committed(self, rows: list[Row]) -> None:
+        if self._trackers is not None:
+            self._trackers.committed(rows)
+
+    def close(self) -> None:
+        trackers, self._trackers = self._trackers, None
+        if trackers is not None:
+            trackers.close()
+
+    def finish(self) -> None:
+        self.close()
+        self._job.records.put(_VIEWS_COMPLETE, self._checkpoints.history()[-1].name)
+
+    def finish_if_cut_short(self, final: CheckpointId) -> None:
+        """For a job that was killed just after its final commit. A store that may only be read is left as it is."""
+        if self._job.records.get_or_ignore(_VIEWS_COMPLETE) != final.name:
+            with suppress(StoreError):
+                self.open(final)
+                self.finish()

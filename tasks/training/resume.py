@@ -2,22 +2,36 @@
 
 from __future__ import annotations
 
+import logging
 import shlex
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import torch
+
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, some, some_lines, titled_lines
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import Manifest, describe_environment
 from stepsafe.storage.job import Job
-from stepsafe.storage.ranks import Ranks, newest_together
+from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.training.adopt import adopt, average_of
 from stepsafe.tasks.training.hyperparameters import Change, changes
-from stepsafe.tasks.training.members import DISPENSABLE, Mismatch, ModuleMember, OptimizerMember, regroups_gradients
+from stepsafe.tasks.training.members import (
+    DISPENSABLE,
+    Mismatch,
+    ModuleMember,
+    OptimizerMember,
+    is_compiled,
+    regroups_gradients,
+)
 from stepsafe.tasks.training.tracked import Tracked, untracked_state
 from stepsafe.tasks.transfer.trees import is_ema
+
+logger = logging.getLogger(__name__)
 
 DATA = "_data"
 """The key in the state that holds the position in the data."""
@@ -32,6 +46,8 @@ _DECIDES_LOW_BITS = ("torch", "jax", "machine", "cpu", "gpu", "threads", "world 
 
 @dataclass(frozen=True)
 class RunMetadata:
+    """What a Run writes about itself in each manifest, under `metadata["run"]`. The fields are stored by name."""
+
     total_steps: int = 0
     kinds: dict[str, str] = field(default_factory=dict)
     parameters: dict[str, list[str | None]] = field(default_factory=dict)
@@ -53,6 +69,19 @@ class RunMetadata:
             else RunMetadata()
         )
 
+    @staticmethod
+    def describing(
+        tracked: Tracked, total_steps: int, batching: dict[str, str] | None, ranks: Ranks, device: torch.device
+    ) -> RunMetadata:
+        compiled = any(is_compiled(module.value) for module in tracked.leaves(ModuleMember))
+        return RunMetadata(
+            total_steps=total_steps,
+            kinds=tracked.kinds(),
+            parameters={optimizer.name: optimizer.names for optimizer in tracked.leaves(OptimizerMember)},
+            settings=tracked.settings.recorded() | ({BATCHES: batching} if batching else {}),
+            conditions={"world size": ranks.size, "device": device.type, "compiled": compiled},
+        )
+
 
 @dataclass(frozen=True)
 class ResumePoint:
@@ -60,7 +89,7 @@ class ResumePoint:
 
     entry: CheckpointId
     manifest: Manifest
-    notes: RunMetadata
+    described: RunMetadata
     outline: Mapping[str, Any]
     data: Mapping[str, Any] | None = None
 
@@ -70,69 +99,84 @@ class ResumePoint:
 
 
 class Restorer:
-    def __init__(self, checkpoints: CheckpointStore, ranks: Ranks, tracked: Tracked, mapping: Mapping[str, str] | None):
-        self._checkpoints = checkpoints
+    def __init__(
+        self, checkpointer: Checkpointer, ranks: Ranks, tracked: Tracked, mapping: Mapping[str, str] | None
+    ) -> None:
+        self._checkpointer, self._checkpoints = checkpointer, checkpointer.checkpoints
         self._ranks = ranks
         self._tracked = tracked
         self._mapping = mapping
         self._chosen = False
         self._by_position: set[str] = set()
-        self.origin: ResumePoint | None = None
-        self.newest: CheckpointId | None = None
-        """What the store listed last before `origin` was chosen. It is `origin` unless it was damaged."""
+        self.point: ResumePoint | None = None
 
     def restore(self, names: Collection[str]) -> None:
-        if not self._chosen:
-            self.start_over()
-        elif (origin := self.origin) and names:
-            try:
-                self._ranks.each(lambda: self._load(origin.entry, names))
-            except CorruptCheckpoint:
-                self.start_over()
-
-    def start_over(self) -> None:
-        """Choose a checkpoint, and load all that is tracked from it."""
+        """Load these newly tracked objects. If the checkpoint turns out to be damaged, load all from an earlier one."""
+        if self._chosen:
+            with suppress(CorruptCheckpoint):
+                if point := self.point:
+                    self._ranks.each(lambda: self._load(point.entry, names))
+                return
         self._chosen = True
-        self.newest = self._ranks.first(lambda: next(reversed(self._checkpoints.history()), None))
-        names = list(self._tracked.members)
-        newest_together(self._checkpoints, self._ranks, lambda entry: self._load(entry, names))
+        self._checkpointer.restore(lambda entry: self._load(entry, list(self._tracked.members)))
+
+    def has_steps_left(self, now: RunMetadata) -> bool:
+        """False for a finished job. Raises if the code, as it now stands, may not go on from the checkpoint."""
+        job, point = self._checkpoints.job, self.point
+        if point is None:
+            if parent := job.require().resolved.get("forked_from"):
+                raise BadInput(f"The fork from {parent['job']} to {job.url} was cut short. Run `stepsafe fork` again.")
+            return True
+        self._check_complete()
+        _refuse_changes(job.url, point, now, self._tracked)
+        return not point.entry.final or now.total_steps > point.described.total_steps
+
+    def go_on(self, now: RunMetadata) -> None:
+        """Apply the settings of a fork or an extension, and warn of all that keeps this resume from being exact."""
+        if (point := self.point) is None:
+            return
+        warnings = _apply_changes(point, now, self._tracked)
+        if self._ranks.rank == 0:
+            logger.info("Resuming %s from step %d of %d.", self._checkpoints.url, point.entry.step, now.total_steps)
+            for warning in (*warnings, *_inexactness(point, now, self._tracked)):
+                logger.warning("%s", warning)
 
     def _load(self, entry: CheckpointId, names: Collection[str]) -> None:
         manifest = self._checkpoints.manifest(entry)
         outline = self._checkpoints.outline(entry).state
-        origin = ResumePoint(
+        point = ResumePoint(
             entry, manifest, RunMetadata.of(manifest.metadata), outline if isinstance(outline, Mapping) else {}
         )
-        if origin.imported:
+        if point.imported:
             objects = {name: member.value for name, member in self._tracked.members.items()}
             adopt(self._checkpoints.read(entry), objects, self._mapping)
-            self.origin = origin
+            self.point = point
             return
         for optimizer in self._tracked.leaves(OptimizerMember):
-            optimizer.saved_names = origin.notes.parameters.get(optimizer.name, [])
-        self._compare(origin, names)
-        members = {name: self._tracked.members[name] for name in names if name in origin.outline}
-        targets = {name: member.targets(origin.outline[name]) for name, member in members.items()}
-        only = [key for key in (*members, DATA, RANKS) if key in origin.outline]
+            optimizer.saved_names = point.described.parameters.get(optimizer.name, [])
+        self._compare(point, names)
+        members = {name: self._tracked.members[name] for name in names if name in point.outline}
+        targets = {name: member.targets(point.outline[name]) for name, member in members.items()}
+        only = [key for key in (*members, DATA, RANKS) if key in point.outline]
         state = self._checkpoints.read(entry, into=targets, only=only).state
-        same_ranks = origin.notes.conditions.get("world size") == self._ranks.size
+        same_ranks = point.described.conditions.get("world size") == self._ranks.size
         own = state.get(RANKS, {}).get(self._ranks.rank, {}) if same_ranks else {}
         for name, member in members.items():
             member.load(own.get(name, state[name]))
         self._by_position |= {name for name in members if _has_tensor_list(state[name])}
         self._by_position |= {each.name for each in self._tracked.leaves(OptimizerMember) if not each.matched_by_name}
         self._restart_averages([name for name in names if name not in members])
-        self.origin = ResumePoint(entry, manifest, origin.notes, origin.outline, state.get(DATA))
+        self.point = ResumePoint(entry, manifest, point.described, point.outline, state.get(DATA))
 
-    def _compare(self, origin: ResumePoint, names: Collection[str]) -> None:
+    def _compare(self, point: ResumePoint, names: Collection[str]) -> None:
         mismatch, kinds = Mismatch(), self._tracked.kinds()
         for name in names:
-            if name in origin.outline:
-                self._tracked.members[name].compare(origin.outline[name], mismatch)
-            elif kinds[name] not in DISPENSABLE and not origin.notes.forked:
+            if name in point.outline:
+                self._tracked.members[name].compare(point.outline[name], mismatch)
+            elif kinds[name] not in DISPENSABLE and not point.described.forked:
                 mismatch.missing.append(name)
-                mismatch.unexpected += [key for key in self._unclaimed(origin) if key not in mismatch.unexpected]
-        self._refuse(origin, mismatch)
+                mismatch.unexpected += [key for key in self._unclaimed(point) if key not in mismatch.unexpected]
+        self._refuse(point, mismatch)
 
     def _restart_averages(self, absent: list[str]) -> None:
         """As built, a moving average holds the weights from before training, not those just restored."""
@@ -140,24 +184,26 @@ class Restorer:
         for average in (self._tracked.members[name] for name in absent if is_ema(name) and models):
             average.load(average_of(average, models))
 
-    def _unclaimed(self, origin: ResumePoint) -> list[str]:
-        return [name for name in origin.outline if name not in (*self._tracked.members, DATA, RANKS)]
+    def _unclaimed(self, point: ResumePoint) -> list[str]:
+        return [name for name in point.outline if name not in (*self._tracked.members, DATA, RANKS)]
 
-    def check_complete(self) -> None:
+    def _check_complete(self) -> None:
         """What only shows once everything is tracked."""
-        if (origin := self.origin) is None or origin.imported:
+        if (point := self.point) is None or point.imported:
             return
-        unclaimed = self._unclaimed(origin)
-        mismatch = Mismatch(unexpected=[name for name in unclaimed if origin.notes.kinds.get(name) not in DISPENSABLE])
+        unclaimed = self._unclaimed(point)
+        mismatch = Mismatch(
+            unexpected=[name for name in unclaimed if point.described.kinds.get(name) not in DISPENSABLE]
+        )
         for module in self._tracked.leaves(ModuleMember) if self._by_position else ():
-            saved = origin.outline.get(module.name, {})
+            saved = point.outline.get(module.name, {})
             keys = [key for key in module.state() if key in saved]
             if keys != [key for key in saved if key not in module.omitted]:
                 lists = some(sorted(self._by_position))
                 mismatch.different.append(f"the order of {module.name}'s parameters, by which {lists} is stored")
-        self._refuse(origin, mismatch)
+        self._refuse(point, mismatch)
 
-    def _refuse(self, origin: ResumePoint, mismatch: Mismatch) -> None:
+    def _refuse(self, point: ResumePoint, mismatch: Mismatch) -> None:
         problems = {
             "Missing from the checkpoint": mismatch.missing,
             "Unexpected in the checkpoint": mismatch.unexpected,
@@ -166,7 +212,7 @@ class Restorer:
         if lines := titled_lines(problems):
             url = self._checkpoints.job.url
             raise JobChanged(
-                f"What is tracked does not match step {origin.entry.step} of {url}, which is untouched:{lines}\n"
+                f"What is tracked does not match step {point.entry.step} of {url}, which is untouched:{lines}\n"
                 "Build it as before, or start a part anew under another name: "
                 f"{shlex.join(['stepsafe', 'fork', url, f'{url}-2', '--reset', 'NAME'])}"
             )
@@ -188,8 +234,8 @@ def require_import(job: Job, mapping: Mapping[str, str] | None) -> None:
         )
 
 
-def refuse_changes(url: str, origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> None:
-    before, step = origin.notes, origin.entry.step
+def _refuse_changes(url: str, point: ResumePoint, now: RunMetadata, tracked: Tracked) -> None:
+    before, step = point.described, point.entry.step
     if now.total_steps < step:
         raise JobChanged(
             f"{url} is at step {step}, past total_steps={now.total_steps}. "
@@ -198,7 +244,7 @@ def refuse_changes(url: str, origin: ResumePoint, now: RunMetadata, tracked: Tra
     if before.forked:
         return
     refused = [
-        str(change) for change in changes(before.settings, now.settings) if _defines(change, origin, now, tracked)
+        str(change) for change in changes(before.settings, now.settings) if _defines(change, point, now, tracked)
     ]
     if now.total_steps < before.total_steps:
         refused.append(f"total_steps: was {before.total_steps}, now {now.total_steps}")
@@ -210,29 +256,29 @@ def refuse_changes(url: str, origin: ResumePoint, now: RunMetadata, tracked: Tra
         )
 
 
-def _defines(change: Change, origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> bool:
+def _defines(change: Change, point: ResumePoint, now: RunMetadata, tracked: Tracked) -> bool:
     if change.owner == BATCHES:
         return True
     kind = tracked.settings.kind(change.owner)
     # A schedule writes its first rate into `lr`, and keeps the one that the user gave as `initial_lr`.
-    if change.key == "lr" and "initial_lr" in {*origin.notes.settings[change.owner], *now.settings[change.owner]}:
+    if change.key == "lr" and "initial_lr" in {*point.described.settings[change.owner], *now.settings[change.owner]}:
         return False
-    return kind == "optimizer" or (kind == "scheduler" and now.total_steps <= origin.notes.total_steps)
+    return kind == "optimizer" or (kind == "scheduler" and now.total_steps <= point.described.total_steps)
 
 
-def apply_changes(origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> list[str]:
+def _apply_changes(point: ResumePoint, now: RunMetadata, tracked: Tracked) -> list[str]:
     """On a fork or an extension, let the settings as built take effect. Returns warnings."""
-    before = origin.notes
+    before = point.described
     changed = [change for change in changes(before.settings, now.settings) if change.owner != BATCHES]
     # Any other object's number may as well be a start time, so only a fork takes the new one.
     kept = [each for each in changed if not before.forked and tracked.settings.kind(each.owner) not in _TUNED]
     warnings = [f"The checkpoint's value stays, and a fork would apply the new one: {change}." for change in kept]
     for change in kept:
         now.settings[change.owner][change.key] = change.old  # record what is in effect
-    if origin.imported or not (before.forked or now.total_steps > before.total_steps):
+    if point.imported or not (before.forked or now.total_steps > before.total_steps):
         return warnings
     old = tracked.settings.learning_rates()
-    tracked.settings.apply([change for change in changed if change not in kept], origin.entry.step)
+    tracked.settings.apply([change for change in changed if change not in kept], point.entry.step)
     moved = next(((a, b) for a, b in zip(old, tracked.settings.learning_rates(), strict=True) if a != b), None)
     if moved and not before.forked:
         warnings.append(
@@ -242,26 +288,26 @@ def apply_changes(origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> li
     return warnings
 
 
-def inexactness(origin: ResumePoint, now: RunMetadata, tracked: Tracked) -> Iterator[str]:
+def _inexactness(point: ResumePoint, now: RunMetadata, tracked: Tracked) -> Iterator[str]:
     """Each reason why the result may differ from an undisturbed run's."""
-    if origin.imported:
+    if point.imported:
         return
-    before = origin.notes
-    old, new = origin.manifest.environment | before.conditions, describe_environment() | now.conditions
+    before = point.described
+    old, new = point.manifest.environment | before.conditions, describe_environment() | now.conditions
     moved = [key for key in _DECIDES_LOW_BITS if key in old and key in new and old[key] != new[key]]
     if moved:
         listed = ", ".join(f"{key} changed from {old[key]} to {new[key]}" for key in moved)
-        yield f"Since step {origin.entry.step}, {listed}. Training goes on, and the low bits may differ from here."
-    if "world size" in moved and (own := {name for each in origin.outline.get(RANKS, {}).values() for name in each}):
+        yield f"Since step {point.entry.step}, {listed}. Training goes on, and the low bits may differ from here."
+    if "world size" in moved and (own := {name for each in point.outline.get(RANKS, {}).values() for name in each}):
         yield f"Each rank had its own {some(sorted(own))}. All now get rank 0's."
     if new["world size"] > 2 and any(regroups_gradients(each.value) for each in tracked.leaves(ModuleMember)):
         yield (
             "DDP sums in another order on each attempt's first step, so the low bits may differ from here. "
             "Give it find_unused_parameters=True, as run.parallelize does."
         )
-    if fresh := [name for name in now.kinds if name not in origin.outline and name not in before.reset]:
+    if fresh := [name for name in now.kinds if name not in point.outline and name not in before.reset]:
         yield f"The checkpoint has no {some(fresh)}, which starts as built, so this resume is not exact."
-    left_out = [name for name in before.kinds if name in origin.outline and name not in now.kinds]
+    left_out = [name for name in before.kinds if name in point.outline and name not in now.kinds]
     left_out = left_out or sorted({type(value).__name__ for value in untracked_state(tracked.objects())})
     modules = tracked.leaves(ModuleMember)
     trained = tracked.trained() if any(module.omitted for module in modules) else {}

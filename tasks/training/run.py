@@ -2,32 +2,43 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from stepsafe.storage import CheckpointStore
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.attempts import Attempt, record_early_failure, set_goal
+from stepsafe.storage.cadence import Cadence
+from stepsafe.storage.checkpointer import Checkpointer
+from stepsafe.storage.errors import BadInput, PauseReason, paused
 from stepsafe.storage.format.manifest import is_view_path
 from stepsafe.storage.job import Identity, Job
+from stepsafe.storage.mirror import restore_if_lost
 from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.devices import deterministic_kernels
-from stepsafe.tasks.options import Options
+from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.rng import capture_generators, derive_seed, restore_generators, seed_generators
-from stepsafe.tasks.stopping import Limits, limits_for
+from stepsafe.tasks.specs.base import BudgetSpec
+from stepsafe.tasks.specs.job_file import validate
+from stepsafe.tasks.specs.train import TrainCheckpoints, TrainResources
+from stepsafe.tasks.stopping import Limits, Stopper, limits_for
 from stepsafe.tasks.training import parallel
-from stepsafe.tasks.training.bookkeeping import record_early_failure
-from stepsafe.tasks.training.context import Context, Outbox
-from stepsafe.tasks.training.data import Batching, whole_number
-from stepsafe.tasks.training.loop import Loop
-from stepsafe.tasks.training.resume import require_import
-from stepsafe.tasks.training.step import Step
+from stepsafe.tasks.training.capture import Capturer
+from stepsafe.tasks.training.data import Batching, Feed, Step, open_feed, whole_number
+from stepsafe.tasks.training.metrics import TrainingViews
+from stepsafe.tasks.training.resume import Restorer, RunMetadata, require_import
 from stepsafe.tasks.training.tracked import Selector, Tracked
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_OVERHEAD = 0.02
 
 _open: list[Run] = []
 
@@ -84,16 +95,22 @@ class Run:
         budget = {"max_steps": max_steps, "max_time": max_time, "stop_at": stop_at}
         ranks = {"strategy": strategy, "rank_timeout": rank_timeout}
         resources = {"device": device, "deterministic": deterministic, **ranks}
-        self._options = Options.of(cadence | retention | copies, budget, resources, trackers, mapping)
+        # The job file's models check them, so both ways in take the same values and give the same messages.
+        self._saving = validate(TrainCheckpoints, cadence | retention | copies).options()
+        self._budget = validate(BudgetSpec, budget).options()
+        self._resources = validate(TrainResources, resources)
+        self._tracker_names, self._mapping = trackers, mapping
         self.job = Job(url, storage_options)
         self.seed = whole_number("seed", seed, least=0)
         self.tracked = Tracked()
         self._definition = {"seed": self.seed, "config": config}
         self._budget_id = uuid.uuid4().hex
         self._details: dict[str, Any] = {}
-        self._outbox = Outbox()
-        self._entered: Loop | None = None
-        self._last_step = 0
+        self._metadata: dict[str, Any] = {}
+        self._completed = 0
+        self._in_step = self._stepping = False
+        self._loop: weakref.ref[Generator[Step]] | None = None
+        self._interruption: BaseException | None = None
 
     @property
     def url(self) -> str:
@@ -102,37 +119,29 @@ class Run:
     @property
     def step(self) -> int:
         """The number of completed steps. `track` sets it from the checkpoint."""
-        return self._entered.completed if self._entered else self._last_step
+        return self._completed
 
     @property
     def metadata(self) -> dict[str, Any]:
         """JSON of your own, stored in the manifest of every checkpoint."""
-        return self._outbox.metadata
-
-    @property
-    def _loop(self) -> Loop:
-        if self._entered is None:
-            raise BadInput("A Run works inside its block: `with stepsafe.Run(url) as run:`.")
-        return self._entered
+        return self._metadata
 
     def __enter__(self) -> Self:
-        if self._entered is not None or self.tracked.members:
+        if self in _open or self.tracked.members:
             raise BadInput("A Run can be entered once. Make a new one to resume the job.")
-        resources = self._options.resources
         with ExitStack() as stack:
-            if resources.deterministic:
+            if self._resources.deterministic:
                 stack.enter_context(deterministic_kernels())
-            self.device = parallel.take_device(resources.device)
-            parallel.join_process_group(self.device, resources.rank_timeout)
-            ranks = Ranks(resources.rank_timeout)
+            self.device = parallel.take_device(self._resources.device)
+            parallel.join_process_group(self.device, self._resources.rank_timeout)
+            ranks = self._ranks = Ranks(self._resources.rank_timeout)
             # After an error it stays open, or the other ranks' loss of this one could be reported before the cause.
             stack.push(lambda _type, error, _traceback: None if error else ranks.close())
             self.rank, self.world_size = ranks.rank, ranks.size
-            self.job.bound, limits = ranks.first(lambda: (self._identify(), self._limits()))
+            self.job.bound, limits = ranks.first(self._open_job)
             if ranks.size > 1:
                 ranks.each(self._require_common_store)
-            parts = (self.tracked, self._outbox, self._options, limits, self.seed, self.device, self._details)
-            self._entered = Loop(Context(CheckpointStore(self.job), ranks, *parts))
+            self._assemble(limits)
             # The same on every rank, so that all build the same weights.
             seed_generators(self.seed % (1 << 32))
             _open.append(self)
@@ -140,34 +149,40 @@ class Run:
             self._stack = stack.pop_all()
         return self
 
-    def _identify(self) -> Identity:
-        if mirror := self._options.checkpoint.mirror:
-            from stepsafe.storage.mirror import restore_if_lost
-
-            restore_if_lost(self.job, mirror)
-        require_import(self.job, self._options.mapping)
-        return self.job.identify("train", self._definition)
+    def _open_job(self) -> tuple[Identity, Limits]:
+        if self._saving.mirror:
+            restore_if_lost(self.job, self._saving.mirror)
+        require_import(self.job, self._mapping)
+        return self.job.identify("train", self._definition), limits_for(self.job, self._budget, self._budget_id)
 
     def _require_common_store(self) -> None:
         if self.job.identity() != self.job.bound:
-            raise BadInput(f"Rank {self.rank} does not see rank 0's {self.url}. Use a store that all machines share.")
+            raise BadInput(f"Rank {self.rank} does not see rank 0's {self.url}. Use a store that all machines reach.")
 
-    def _limits(self) -> Limits:
-        return limits_for(self.job, self._options.budget, self._budget_id)
+    def _assemble(self, limits: Limits) -> None:
+        self._stopper = Stopper(limits)
+        self._views = TrainingViews(self.job, self._tracker_names if self.rank == 0 else ())
+        self._checkpointer = Checkpointer(
+            self.job,
+            ranks=self._ranks,
+            cadence=self._saving.cadence(default=Cadence(overhead=DEFAULT_OVERHEAD)),
+            retention=self._saving.retention,
+            stop=self._stopper,
+            attempt=partial(_attempt, self.job, self._details, self._views),
+            on_commit=self._views.committed,
+            mirror=self._saving.mirror,
+            max_staging_bytes=self._saving.max_staging_bytes,
+        )
+        self._restorer = Restorer(self._checkpointer, self._ranks, self.tracked, self._mapping)
+        self._capturer = Capturer(self._checkpointer, self._ranks, self.tracked, self._saving.retention, self._metadata)
 
-    def __exit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
-        loop, self._entered = self._loop, None
-        with self._stack:
-            if error is not None and not loop.claimed and self.rank == 0:
-                record_early_failure(self.job, error)
-            try:
-                loop.close(error)
-            finally:
-                self._last_step = loop.completed
+    def _require_open(self) -> None:
+        if self not in _open:
+            raise BadInput("A Run works inside its block: `with stepsafe.Run(url) as run:`.")
 
     def parallelize(self, model: torch.nn.Module) -> torch.nn.Module:
         """Put the model on this rank's device, under DDP or FSDP2 among several. Make its optimizer afterwards."""
-        return parallel.parallelize(model, self._options.resources.strategy, self.device, self.world_size)
+        return parallel.parallelize(model, self._resources.strategy, self.device, self.world_size)
 
     def track(
         self, *, frozen: Selector | Iterable[Selector] = (), omit: Selector | Iterable[Selector] = (), **objects: Any
@@ -177,10 +192,12 @@ class Run:
         `frozen` and `omit` take parameters, modules, or dotted names such as "model.encoder". Frozen weights never
         change and are written once. Omitted ones are not stored, so your code must build them the same every time.
         """
-        if self._loop.started:
+        self._require_open()
+        if self._loop is not None:
             raise BadInput("track() must come before steps(), or the checkpoints of this job would differ in content.")
         self.tracked.add(objects, frozen, omit)
-        self._loop.restore(list(objects))
+        self._restorer.restore(list(objects))
+        self._note_restored()
 
     def steps(
         self,
@@ -200,19 +217,24 @@ class Run:
         """
         total_steps = whole_number("total_steps", total_steps, least=1)
         batching = None if data is None else Batching.of(data, batch_size, accumulate, workers, collate, shuffle)
-        return self._loop.steps(total_steps, batching)
+        self._require_open()
+        if self._loop is not None:
+            raise BadInput("A Run has one loop. Give steps() the total over all epochs: step.epoch tells them apart.")
+        loop = self._steps(total_steps, batching)
+        self._loop = weakref.ref(loop)  # weak, so that a `break` ends it at once
+        return loop
 
     def log(self, **values: Any) -> None:
         """Record numbers or text for this step. They are committed with the next checkpoint, and never twice."""
-        if (step := self._loop.logging_step) is not None:
-            self._outbox.metrics.add(step, values)
+        if (step := self._logging_step()) is not None:
+            self._capturer.log.add(step, values)
 
     def publish(self, path: str, data: bytes) -> None:
         """Put a file, such as a grid of samples, in the job's folder once this step is committed. Rank 0's counts."""
         if not is_view_path(path) or path in ("latest.json", "metrics.jsonl"):
             raise BadInput(f'Cannot publish "{path}". Use a path of your own inside the job, such as samples/100.png.')
-        if self._loop.logging_step is not None and self.rank == 0:
-            self._outbox.views[path] = bytes(data)
+        if self._logging_step() is not None and self.rank == 0:
+            self._capturer.views[path] = bytes(data)
 
     @contextmanager
     def evaluating(self, seed: int = 0) -> Iterator[None]:
@@ -224,3 +246,119 @@ class Run:
                 yield
         finally:
             restore_generators(states)
+
+    def _logging_step(self) -> int | None:
+        """The step that a value logged now belongs to. None where code outside the loop runs for a second time."""
+        self._require_open()
+        if self._stepping:
+            return self._completed + self._in_step
+        return None if self._restorer.point else 0
+
+    def _note_restored(self) -> None:
+        if point := self._restorer.point:
+            self._completed = point.entry.step
+            self._capturer.log.forget()
+
+    def _steps(self, total: int, batching: Batching | None) -> Generator[Step]:
+        try:
+            if not self.tracked.members:
+                raise BadInput("Nothing is tracked, so nothing could be resumed. Call run.track(model=..., ...) first.")
+            described = RunMetadata.describing(
+                self.tracked, total, batching.settings() if batching else None, self._ranks, self.device
+            )
+            feed = open_feed(batching, self.seed, self._ranks, self.device) if batching else None
+            if self._claim(described):
+                self._begin(described, feed)
+                yield from self._each_step(total, feed)
+            self._seed_step("end")
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            # The user's code may catch it. The job must not count as finished for that.
+            self._interruption = error
+            raise
+        finally:
+            self._stopper.restore_signals()  # the code after the loop may run for long
+
+    def _claim(self, described: RunMetadata) -> bool:
+        """Returns False if the job is finished. All that can be refused is refused before the claim."""
+        if self._restorer.has_steps_left(described):
+            restored_again = self._checkpointer.claim()
+            self._note_restored()
+            if not restored_again or self._restorer.has_steps_left(described):
+                return True
+        if self.rank == 0 and (final := self._checkpointer.restored):
+            logger.info("%s finished at step %d, and has nothing left to do.", self.url, final.step)
+            self._views.finish_if_cut_short(final)
+        return False
+
+    def _begin(self, described: RunMetadata, feed: Feed | None) -> None:
+        point = self._restorer.point
+        self._ranks.first(lambda: set_goal(self.job, described.total_steps))
+        self._restorer.go_on(described)
+        if feed is not None:
+            self._stack.callback(feed.close)
+            feed.resume(point.data if point else None, self._completed, described.total_steps)
+        self._ranks.first(lambda: self._views.open(self._checkpointer.restored))
+        # This allocates the staging memory, so it comes after the loader workers are forked.
+        self._capturer.begin(point, described, feed)
+        self._stepping = True
+
+    def _each_step(self, total: int, feed: Feed | None) -> Iterator[Step]:
+        first = self._completed
+        report(Progress(first, total))
+        if first < total:
+            self._pause_for(self._checkpointer.should_stop(), total)
+        for index in range(first, total):
+            step, done = Step(index, last=index + 1 == total), index + 1
+            if feed is not None:
+                feed.fill(step)
+            # After the batches are read, so nothing that came before, be it a save or an evaluation, has any effect.
+            self._seed_step(index)
+            self._in_step = True
+            yield step
+            self._in_step, self._completed = False, done
+            if feed is not None and index == first:
+                feed.warn_of_unused_weight(step)
+            self._capturer.check(done)
+            capture, wanted = partial(self._capturer.capture, done), self._capturer.wants_save(done)
+            self._pause_for(self._checkpointer.step_done(done, capture, wanted=wanted, last=step.last), total)
+            report(Progress(done, total))
+
+    def _pause_for(self, reason: PauseReason | None, total: int) -> None:
+        if reason is not None:
+            self._checkpointer.writer.wait()
+            raise paused(self.url, self._completed, reason, total)
+
+    def _seed_step(self, index: int | str) -> None:
+        seed_generators(derive_seed(self.seed, "step", index, self.rank))
+
+    def __exit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
+        with self._stack:
+            if loop := self._loop and self._loop():
+                loop.close()
+            if error is not None and not self._checkpointer.claimed and self.rank == 0:
+                record_early_failure(self.job, error)
+            ending = error or self._interruption
+            try:
+                if ending is None and self._stepping:
+                    self._finish()
+            except BaseException as failure:
+                ending = failure
+                raise
+            finally:
+                self._checkpointer.close(finished=ending is None, error=ending)
+
+    def _finish(self) -> None:
+        """Commit the final checkpoint. A step that was left by `break` counts as completed."""
+        self._completed += self._in_step
+        self._checkpointer.save_now(self._completed, partial(self._capturer.capture, self._completed), final=True)
+        self._checkpointer.writer.wait()
+        self._ranks.first(self._views.finish)
+
+
+@contextmanager
+def _attempt(job: Job, details: dict[str, Any], views: TrainingViews) -> Iterator[Attempt]:
+    """The trackers get their last rows before the attempt's ending is recorded."""
+    with Attempt.begin(job, details=details) as attempt, closing(views):
+        yield attempt

@@ -62,7 +62,7 @@ def work_until_killed(url):
     set_goal(job, 10)
     with Attempt.begin(job) as attempt:
         save_steps(url, [4])
-        attempt.update(steps_computed=6)
+        attempt.count(steps=6)
         time.sleep(600)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from stepsafe.storage.errors import JobFailed, Paused
 from stepsafe.tasks.process.child import lifetime
 from stepsafe.tasks.progress import Progress, report
-from stepsafe.tasks.stopping import graceful_stop, signalled
+from stepsafe.tasks.stopping import Stopper, signalled
 
 
 def talk():
@@ -42,15 +42,15 @@ def open_lifetime(path):
 
 def loop(folder):
     """As a step loop does: it runs until signalled, then takes its time to save."""
-    with graceful_stop():
-        report(Progress(0, None))
-        Path(folder, f"looping-{os.getpid()}").touch()
-        while not signalled():
-            print("a step")
-            time.sleep(0.01)
-        print("saving")
-        Path(folder, f"saved-{os.getpid()}").touch()
-        raise Paused("saved", 1, "signal")
+    Stopper().defer_signals()
+    report(Progress(0, None))
+    Path(folder, f"looping-{os.getpid()}").touch()
+    while not signalled():
+        print("a step")
+        time.sleep(0.01)
+    print("saving")
+    Path(folder, f"saved-{os.getpid()}").touch()
+    raise Paused("saved", 1, "signal")
 
 
 def hang():

@@ -68,7 +68,7 @@ def test_an_earlier_tasks_progress_and_bad_input_earn_no_retry(runner, job):
 
 
 def test_a_budget_belongs_to_one_run(job):
-    budget = BudgetSpec(max_steps=8, max_time="1h")
+    budget = BudgetSpec(max_steps=8, max_time="1h").options()
     commit(job, 2)
     first = limits_for(job, budget, "tonight")
     commit(job, 7)

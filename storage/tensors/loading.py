@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, some_lines
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, dotted, some_lines
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import Contents, Piece, StoredTensor
 from stepsafe.storage.format.sealed import digest
@@ -24,12 +24,11 @@ from stepsafe.storage.tensors.buffers import Buffer, tensor_in
 from stepsafe.storage.tensors.jax import rebuild
 from stepsafe.storage.tensors.shards import Sharded, whole
 from stepsafe.storage.tensors.tree import (
-    DEEPEST,
     MALFORMED,
     PLAIN_TENSORS,
     TORCH_DTYPES,
     Decoder,
-    child_path,
+    leaves,
     only_keys,
 )
 
@@ -74,7 +73,11 @@ def restore(
         into = {key: value for key, value in into.items() if key in only}
     needs = _Needs(contents)
     decode(needs)
-    absent = [path for path, tensor in _tensors_in(into) if id(tensor) not in needs.matched]
+    absent = [
+        dotted(path) or "the tensor"
+        for path, each in leaves(into)
+        if _is_target(each) and id(each) not in needs.matched
+    ]
     if problems := [*needs.mismatches, *(f"{path} is not in the checkpoint" for path in absent)]:
         listed = some_lines(problems)
         raise BadInput(f"Step {entry.step} of {stream.label} does not fit the given state, which is unchanged:{listed}")
@@ -181,14 +184,6 @@ class _Loaded:
 
     def blob(self, index: int) -> np.ndarray[Any, Any]:
         return self._loaded[index].reshape(-1).contiguous().view(torch.uint8).numpy()
-
-
-def _tensors_in(state: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
-    if _is_target(state):
-        yield path or "the tensor", state
-    elif isinstance(state, Mapping | list | tuple) and depth < DEEPEST:
-        for key, item in state.items() if isinstance(state, Mapping) else enumerate(state):
-            yield from _tensors_in(item, child_path(path, key), depth + 1)
 
 
 def load_tensors(

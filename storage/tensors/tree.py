@@ -11,7 +11,7 @@ import collections
 import math
 import struct
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -148,6 +148,18 @@ class Flattened:
         raw = torch.from_numpy(np.require(in_memory_order.reshape(-1).view(np.uint8), requirements="W"))
         tensor = raw if dtype is None else raw.view(dtype).view(value.shape[::-1] if fortran else value.shape)
         return {"ndarray": [name, list(value.shape), "F" if fortran else "C", self._add(tensor, path)]}
+
+
+def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Each value in nested mappings, lists and tuples, with its keys. What lies deeper than DEEPEST is one value.
+
+    torch's pytree would not do: it has no depth limit, and gives no keys for subclasses such as diffusers' outputs.
+    """
+    if isinstance(tree, Mapping | list | tuple) and len(path) < DEEPEST:
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from leaves(value, (*path, key))
+    else:
+        yield path, tree
 
 
 def child_path(path: str, key: Any) -> str:

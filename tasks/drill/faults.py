@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import json
 import random
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from stepsafe.storage.address import select_stream
-from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
 
 MID_STEP, MID_SAVE = "SIGKILL in mid-step", "SIGKILL in mid-save"
@@ -51,24 +49,6 @@ def damage_newest(job: Job, instant: float) -> int:
     data[int(instant * len(data))] ^= 1
     job.files.publish(path, data)
     return newest.step - (history[-2].step if len(history) > 1 else 0)
-
-
-def fingerprints(state: Any, path: str = "") -> dict[str, str]:
-    if isinstance(state, Mapping | list | tuple):
-        parts = state.items() if isinstance(state, Mapping) else enumerate(state)
-        found = (fingerprints(part, f"{path}.{key}" if path else str(key)) for key, part in parts)
-        return {name: value for each in found for name, value in each.items()}
-    return {path: digest(_bytes_of(state))[:8]}
-
-
-def _bytes_of(value: Any) -> Any:
-    torch = sys.modules["torch"]
-    if isinstance(value, torch.Tensor):
-        local = value.to_local() if hasattr(value, "to_local") else value
-        return local.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data if local.numel() else b""
-    if hasattr(value, "tobytes"):
-        return value.tobytes()
-    return repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value).encode()
 
 
 class Trace:

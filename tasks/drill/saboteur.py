@@ -19,8 +19,11 @@ import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from stepsafe.storage.backends.files import Files
+from stepsafe.storage.errors import dotted
+from stepsafe.storage.format.sealed import digest
+from stepsafe.storage.tensors.tree import leaves
 from stepsafe.tasks.drill import faults
-from stepsafe.tasks.drill.faults import Fault, fingerprints
+from stepsafe.tasks.drill.faults import Fault
 from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, listening
 from stepsafe.tasks.training.data import Step
@@ -187,3 +190,16 @@ class Saboteur:
     def _note(self, event: str, **facts: Any) -> None:
         line = json.dumps({"event": event, "step": self._step, "time": time.time(), **facts})
         os.write(self._trace, f"{line}\n".encode())
+
+
+def fingerprints(state: Any) -> dict[str, str]:
+    return {dotted(path): digest(_bytes_of(value))[:8] for path, value in leaves(state)}
+
+
+def _bytes_of(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        local = value.to_local() if hasattr(value, "to_local") else value
+        return local.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data if local.numel() else b""
+    if hasattr(value, "tobytes"):
+        return value.tobytes()
+    return repr(sorted(value, key=repr) if isinstance(value, set | frozenset) else value).encode()

@@ -17,6 +17,8 @@ import torch
 import xxhash
 from PIL import Image
 
+from stepsafe.storage.tensors.tree import leaves
+
 # "copy" is for values that the pipeline goes on to change in place; "shape" keeps no values at all.
 Keep = Literal["copy", "reference", "shape"]
 _PLAIN = (type(None), bool, int, float, str, bytes, torch.dtype)
@@ -200,11 +202,6 @@ def _describe_leaf(value: Any) -> str | None:
     return value.__name__ if inspect.isclass(value) or inspect.ismodule(value) else None
 
 
-def find(kind: type, value: Any, depth: int = 0) -> list[Any]:
+def find(kind: type, tree: Any) -> list[Any]:
     """Every instance of `kind` in nested lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return [value]
-    if depth >= MAX_DEPTH or not isinstance(value, Mapping | list | tuple):
-        return []
-    items = value.values() if isinstance(value, Mapping) else value
-    return [found for item in items for found in find(kind, item, depth + 1)]
+    return [value for _, value in leaves(tree) if isinstance(value, kind)]

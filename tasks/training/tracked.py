@@ -16,6 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.utils import _pytree
 
 from stepsafe.storage.errors import BadInput, dotted, suggestion
+from stepsafe.storage.tensors.tree import leaves
 from stepsafe.tasks.training.hyperparameters import FreshSettings
 from stepsafe.tasks.training.members import (
     Member,
@@ -26,7 +27,7 @@ from stepsafe.tasks.training.members import (
     member_for,
     without_accelerate,
 )
-from stepsafe.tasks.transfer.trees import is_array, leaves
+from stepsafe.tasks.transfer.trees import is_array
 
 Selector = str | torch.Tensor | nn.Module
 M = TypeVar("M", bound=Member)

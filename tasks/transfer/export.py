@@ -22,7 +22,8 @@ from stepsafe.storage.collector import pinned
 from stepsafe.storage.errors import BadInput, dotted, some, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
-from stepsafe.tasks.transfer.trees import as_tensor, is_array, is_ema, leaves, lookup
+from stepsafe.storage.tensors.tree import leaves
+from stepsafe.tasks.transfer.trees import as_tensor, is_array, is_ema, lookup
 
 logger = logging.getLogger(__name__)
 

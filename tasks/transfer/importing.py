@@ -15,6 +15,7 @@ from stepsafe.storage.attempts import set_goal
 from stepsafe.storage.errors import BadInput, some_lines
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.storage.status import publish_latest
+from stepsafe.storage.tensors.tree import leaves
 from stepsafe.tasks.inputs.fetch import Source, open_source
 from stepsafe.tasks.transfer import trees
 from stepsafe.tasks.transfer.foreign import Incomplete, read_file, read_json, read_orbax
@@ -234,7 +235,7 @@ def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str,
                 f"{job.url} is inside the checkpoint to import, which must stay as it is. Choose another job."
             )
         state = trees.without_wrappers(found.state)
-        tensors = sum(trees.is_array(value) for _, value in trees.leaves(state))
+        tensors = sum(trees.is_array(value) for _, value in leaves(state))
         if not tensors:
             raise BadInput(f"{found.source} holds no tensors or arrays, so there is nothing to import.")
         rows = trees.metric_rows(state, _metrics_beside(found), found.step)
@@ -295,4 +296,4 @@ def _as_json(metadata: Any) -> dict[str, Any]:
     """What JSON cannot hold is still in the tree."""
     items = [item for item in metadata.items() if item[0] not in _RESERVED] if isinstance(metadata, dict) else []
     plain = (str, int, float, type(None))
-    return {str(key): part for key, part in items if all(isinstance(leaf, plain) for _, leaf in trees.leaves(part))}
+    return {str(key): part for key, part in items if all(isinstance(leaf, plain) for _, leaf in leaves(part))}

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import numbers
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 import torch
+
+from stepsafe.storage.tensors.tree import leaves
 
 _STEP_KEYS = ("completed_step", "global_step", "step", "iter_num", "iteration")
 _OUTER_WRAPPERS = ("module.", "_orig_mod.")
@@ -34,14 +36,6 @@ def as_tensor(array: torch.Tensor | np.ndarray) -> torch.Tensor:
 
 def is_ema(name: object) -> bool:
     return re.search(r"(?:^|[^a-z])ema(?:$|[^a-z])", str(name).lower()) is not None
-
-
-def leaves(tree: Any, path: tuple[Any, ...] = ()) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    if isinstance(tree, Mapping | list | tuple):
-        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
-            yield from leaves(value, (*path, key))
-    else:
-        yield path, tree
 
 
 def unwrapped_names(names: Collection[str]) -> dict[str, str]:

@@ -11,10 +11,10 @@ import stepsafe
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends.files import Files
 from stepsafe.storage.job import Job
+from stepsafe.storage.tensors.tree import leaves
 from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.progress import listening
 from stepsafe.tasks.specs.train import BUILT_IN
-from stepsafe.tasks.transfer.trees import leaves
 from tests.support import tiny
 
 TINY_UNET = {"block_out_channels": [8, 8], "layers_per_block": 1, "norm_num_groups": 4, "sample_size": 8}

@@ -11,10 +11,10 @@ import pytest
 import stepsafe
 from stepsafe import BadInput, Holder, Run
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.tensors.tree import leaves
 from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.progress import listening
 from stepsafe.tasks.transfer.importing import import_checkpoint
-from stepsafe.tasks.transfer.trees import leaves
 from tests.support.command import ROOT, invoke
 from tests.support.processes import start
 

@@ -8,7 +8,10 @@ from contextlib import contextmanager
 
 import torch
 
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import AttemptFailed, BadInput
+from stepsafe.storage.job import Job
+
+_KIND_OF_DEVICE = "device"
 
 
 def resolve_device(requested: str) -> str:
@@ -24,6 +27,22 @@ def resolve_device(requested: str) -> str:
             "Name one of those, or auto."
         )
     return requested
+
+
+def keep_accelerator(job: Job, requested: str, device: str, unrecorded: str | None = None) -> None:
+    """Record the job's kind of device, and raise if `auto` would now move it down to the CPU.
+
+    A driver that fails to start looks just like a machine with no GPU. `unrecorded` is the kind that the job ran on,
+    for one that has no such record yet.
+    """
+    kind, recorded = device.partition(":")[0], job.records.get_or_ignore(_KIND_OF_DEVICE)
+    if requested == "auto" and kind == "cpu" and (earlier := recorded or unrecorded) not in (None, "cpu"):
+        raise AttemptFailed(
+            f"{job.url} ran on {earlier}, and PyTorch finds only a CPU here. Check the driver, or use another machine. "
+            "To go on on the CPU, set the device to cpu."
+        )
+    if kind != recorded:
+        job.records.put(_KIND_OF_DEVICE, kind)
 
 
 @contextmanager

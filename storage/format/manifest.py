@@ -221,9 +221,29 @@ def describe_environment() -> dict[str, Any]:
     if torch := sys.modules.get("torch"):
         found["cpu"] = torch.backends.cpu.get_cpu_capability()
         found["threads"] = torch.get_num_threads()
+        found |= kernel_switches()
         if torch.cuda.is_initialized():
             found["gpu"] = torch.cuda.get_device_name()
     return found
+
+
+def kernel_switches() -> dict[str, Any]:
+    """torch's settings that choose kernels for the whole process, and so decide low bits."""
+    torch = sys.modules["torch"]
+    backends = torch.backends
+    return {
+        "deterministic": torch.are_deterministic_algorithms_enabled(),
+        "cudnn.benchmark": backends.cudnn.benchmark,
+        "cudnn.deterministic": backends.cudnn.deterministic,
+        # set_float32_matmul_precision and allow_tf32 set these. Their own getters raise once these were set directly.
+        "CUDA matmul precision": _precision(backends.cuda.matmul),
+        "CUDA convolution precision": _precision(backends.cudnn.conv),
+        "CPU matmul precision": _precision(backends.mkldnn.matmul),
+    }
+
+
+def _precision(backend: Any) -> str:
+    return "ieee" if backend.fp32_precision == "none" else str(backend.fp32_precision)
 
 
 @functools.cache

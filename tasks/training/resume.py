@@ -15,7 +15,7 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, some, some_lines, titled_lines
 from stepsafe.storage.format.history import CheckpointId
-from stepsafe.storage.format.manifest import Manifest, describe_environment
+from stepsafe.storage.format.manifest import Manifest, describe_environment, kernel_switches
 from stepsafe.storage.job import Job
 from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.training.adopt import adopt, average_of
@@ -294,7 +294,9 @@ def _inexactness(point: ResumePoint, now: RunMetadata, tracked: Tracked) -> Iter
         return
     before = point.described
     old, new = point.manifest.environment | before.conditions, describe_environment() | now.conditions
-    moved = [key for key in _DECIDES_LOW_BITS if key in old and key in new and old[key] != new[key]]
+    moved = [
+        key for key in (*_DECIDES_LOW_BITS, *kernel_switches()) if key in old and key in new and old[key] != new[key]
+    ]
     if moved:
         listed = ", ".join(f"{key} changed from {old[key]} to {new[key]}" for key in moved)
         yield f"Since step {point.entry.step}, {listed}. Training goes on, and the low bits may differ from here."

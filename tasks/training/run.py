@@ -22,14 +22,14 @@ from stepsafe.storage.format.manifest import is_view_path
 from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.mirror import restore_if_lost
 from stepsafe.storage.ranks import Ranks
-from stepsafe.tasks.devices import deterministic_kernels
+from stepsafe.tasks.devices import deterministic_kernels, keep_accelerator
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.rng import capture_generators, derive_seed, restore_generators, seed_generators
 from stepsafe.tasks.specs.base import BudgetSpec
 from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import TrainCheckpoints, TrainResources
 from stepsafe.tasks.stopping import Limits, Stopper, limits_for
-from stepsafe.tasks.training import parallel
+from stepsafe.tasks.training import endings, parallel
 from stepsafe.tasks.training.capture import Capturer
 from stepsafe.tasks.training.data import Batching, Feed, Step, open_feed, whole_number
 from stepsafe.tasks.training.metrics import TrainingViews
@@ -61,7 +61,8 @@ class Run:
 
     `seed` and `config`, any JSON value, define the result: changing them raises `JobChanged`. The other options may
     change between attempts, and mean what they mean in a job file's `checkpoint`, `budget` and `resources`.
-    Leaving the block after the loop, or after a `break`, finishes the job. An exception saves nothing more.
+    Leaving the block after the loop, or after a `break`, finishes the job. An exception saves nothing more,
+    even if it is caught inside the block.
     """
 
     def __init__(
@@ -111,6 +112,7 @@ class Run:
         self._in_step = self._stepping = False
         self._loop: weakref.ref[Generator[Step]] | None = None
         self._interruption: BaseException | None = None
+        self._caught: BaseException | None = None
 
     @property
     def url(self) -> str:
@@ -144,6 +146,8 @@ class Run:
             self._assemble(limits)
             # The same on every rank, so that all build the same weights.
             seed_generators(self.seed % (1 << 32))
+            self._unprotected = endings.UnprotectedTraining(self.url)
+            stack.callback(self._unprotected.stop_watching)
             _open.append(self)
             stack.callback(_open.remove, self)
             self._stack = stack.pop_all()
@@ -260,6 +264,8 @@ class Run:
             self._capturer.log.forget()
 
     def _steps(self, total: int, batching: Batching | None) -> Generator[Step]:
+        self._unprotected.stop_watching()
+        consumer = endings.consuming_frame()
         try:
             if not self.tracked.members:
                 raise BadInput("Nothing is tracked, so nothing could be resumed. Call run.track(model=..., ...) first.")
@@ -272,6 +278,8 @@ class Run:
                 yield from self._each_step(total, feed)
             self._seed_step("end")
         except GeneratorExit:
+            if endings.is_raising(consumer):
+                self._interruption = self._caught = endings.left_by_exception(self.url, self._completed + 1)
             raise
         except BaseException as error:
             # The user's code may catch it. The job must not count as finished for that.
@@ -283,6 +291,7 @@ class Run:
     def _claim(self, described: RunMetadata) -> bool:
         """Returns False if the job is finished. All that can be refused is refused before the claim."""
         if self._restorer.has_steps_left(described):
+            self._ranks.each(self._keep_accelerator)
             restored_again = self._checkpointer.claim()
             self._note_restored()
             if not restored_again or self._restorer.has_steps_left(described):
@@ -291,6 +300,10 @@ class Run:
             logger.info("%s finished at step %d, and has nothing left to do.", self.url, final.step)
             self._views.finish_if_cut_short(final)
         return False
+
+    def _keep_accelerator(self) -> None:
+        earlier = point.described.conditions.get("device") if (point := self._restorer.point) else None
+        keep_accelerator(self.job, self._resources.device, self.device.type, earlier)
 
     def _begin(self, described: RunMetadata, feed: Feed | None) -> None:
         point = self._restorer.point
@@ -343,6 +356,10 @@ class Run:
             try:
                 if ending is None and self._stepping:
                     self._finish()
+                elif ending is None and self.tracked.members and self._restorer.point is None:
+                    self._unprotected.warn()
+                elif error is None and self._caught:
+                    logger.warning("%s", self._caught)
             except BaseException as failure:
                 ending = failure
                 raise
@@ -351,10 +368,14 @@ class Run:
 
     def _finish(self) -> None:
         """Commit the final checkpoint. A step that was left by `break` counts as completed."""
+        earlier = self._checkpointer.saved_step
         self._completed += self._in_step
         self._checkpointer.save_now(self._completed, partial(self._capturer.capture, self._completed), final=True)
         self._checkpointer.writer.wait()
         self._ranks.first(self._views.finish)
+        if self._in_step and self.rank == 0:
+            kept = earlier in self._checkpointer.checkpoints.steps()
+            endings.warn_of_early_finish(self.url, self._completed, earlier if kept else None)
 
 
 @contextmanager

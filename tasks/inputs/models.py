@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import fsspec
 import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.storage.format.sealed import json_digest
+from stepsafe.tasks.inputs.fetch import local_copy as local_copy
 
 CLASSIC_INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 
@@ -32,7 +29,7 @@ class ModelSource:
 
 
 def find_model(model: str, revision: str | None = None, modular: bool = False) -> ModelSource:
-    """A hub id, an absolute path or a URL, as something that from_pretrained takes."""
+    """Turns a hub id, an absolute path or a URL into something that from_pretrained takes."""
     names = [MODULAR_INDEX, CLASSIC_INDEX] if modular else [CLASSIC_INDEX, MODULAR_INDEX]
     if is_hub_id(model):
         path = _hub_index(model, revision, names)
@@ -49,35 +46,6 @@ def find_model(model: str, revision: str | None = None, modular: bool = False) -
 
 def is_hub_id(text: str) -> bool:
     return "://" not in text and not os.path.isabs(text)
-
-
-def local_copy(location: str) -> str:
-    """A path as it is. What lies behind a URL is downloaded once for each version of it."""
-    if "://" not in location:
-        if not os.path.exists(location):
-            raise BadInput(f"{location} does not exist on the machine that runs the job. Check the path.")
-        return location
-    try:
-        filesystem, root = fsspec.url_to_fs(location, skip_instance_cache=True)
-        files = filesystem.find(root, detail=True)
-    except (ImportError, ValueError, PermissionError) as error:
-        raise BadInput(f"Cannot read {location}: {error}. Check the URL and the credentials.") from None
-    if not files:
-        raise BadInput(f"There is nothing at {location}. Check the URL.")
-    cache = Path(huggingface_hub.cached_assets_path("stepsafe", "models"))
-    version = cache / json_digest([location, {name: filesystem.ukey(name) for name in sorted(files)}])
-    name = root.rstrip("/").rpartition("/")[2] or "model"
-    if not version.exists():
-        partial = tempfile.mkdtemp(dir=cache)
-        try:
-            filesystem.get(root, f"{partial}/{name}", recursive=root not in files)
-            os.rename(partial, version)
-        except OSError:
-            if not version.exists():  # else another process was quicker
-                raise
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-    return str(version / name)
 
 
 def _hub_index(model: str, revision: str | None, names: list[str]) -> Path:

@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
 import json
+import logging
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
 
-_BYTE_ORDER_MARKS = [
-    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
-    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-]
+import chardet
+
+from stepsafe.storage.errors import some
+
+logger = logging.getLogger(__name__)
+
+_UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
+_CODE_PAGES = {"cp1252": "Windows-1252 (Western)", "cp1251": "Windows-1251 (Cyrillic)"}
+_HEADER_WITHIN_LINES = 20
+_NO_DELIMITER = "\x1f"
 
 Rows = Iterator[tuple[int, dict[str, Any]]]
 
@@ -23,23 +30,36 @@ class LineProblem(Exception):
         super().__init__(f"line {line}: {text}.")
 
 
-def decode(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and data[:200].count(0) * 3 > len(data[:200]):
-        encoding = "utf-16-le" if data[1:200:2].count(0) > data[:200:2].count(0) else "utf-16-be"
+class Decoded(NamedTuple):
+    text: str
+    encoding: str
+
+
+def decode(data: bytes) -> Decoded:
+    """Returns the text with plain line endings, and without byte order marks or DOS's end-of-file mark."""
+    encodings = [*_UNICODE, *_CODE_PAGES]
+    found = chardet.detect(
+        data.rstrip(b"\x1a"), max_bytes=len(data) + 1, include_encodings=encodings, compat_names=False
+    )
+    if (encoding := found["encoding"]) is None:
+        raise LineProblem(1, "this is not text. Save the file as UTF-8")
     try:
-        text = data.decode(encoding or "utf-8")
+        text = data.decode(encoding)
     except UnicodeDecodeError as error:
-        # Windows-1252 would turn the UTF-8 in a mixed file into nonsense, and say nothing.
-        mixed = encoding is not None or not data.decode("utf-8", "ignore").isascii()
-        if mixed or "\N{REPLACEMENT CHARACTER}" in (text := data.decode("cp1252", "replace")):
-            line = data.count(b"\n", 0, error.start) + 1
-            raise LineProblem(line, "the text's encoding is mixed or unknown. Save the file as UTF-8") from None
+        line = data.count(b"\n", 0, error.start) + 1
+        raise LineProblem(line, "the text's encoding is mixed or unknown. Save the file as UTF-8") from None
     # Files joined with `cat` have a byte order mark at each joint.
-    text = re.sub(r"(?m)^\ufeff+", "", re.sub(r"\r+\n|\r", "\n", text)).removesuffix("\x1a")
+    text = re.sub(r"(?m)^\ufeff+", "", re.sub(r"(?<!\r)\r+\n|\r", "\n", text)).removesuffix("\x1a")
     if "\0" in text:
         raise LineProblem(text.count("\n", 0, text.index("\0")) + 1, "this is not text. Save the file as UTF-8")
-    return text
+    return Decoded(text, encoding)
+
+
+def warn_unless_unicode(encodings: Mapping[str, str]) -> None:
+    """Takes each file's encoding. A code page is only ever a guess, so the user must hear which one was used."""
+    for encoding, name in _CODE_PAGES.items():
+        if files := [file for file, found in encodings.items() if found == encoding]:
+            logger.warning("Not Unicode, so read as %s: %s. If that is wrong, save as UTF-8.", name, some(files))
 
 
 def filled_lines(text: str) -> Iterator[tuple[int, str]]:
@@ -64,8 +84,37 @@ def json_lines(text: str, example: str = '{"prompt": "..."}') -> Rows:
         yield number, row if isinstance(row, dict) else {"prompt": row}
 
 
-def csv_records(lines: Iterator[str], first_line: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each record with the line on which it starts."""
+class Table(NamedTuple):
+    header_line: int
+    delimiter: str
+    headings: list[str]
+    records: list[tuple[int, list[str]]]
+    """The line and cells of each record, leaving out empty ones and repeats of the header."""
+
+
+def read_table(text: str, rank: Callable[[list[str], bool], Any], needed: str) -> Table:
+    """Finds the header and the delimiter by trying each of the first lines with each delimiter.
+
+    `rank(cells, is_first_line)` is None for what cannot be the header. The highest rank wins, then the earliest line.
+    A table with one column has no delimiter, so its commas need no quotes.
+    """
+    lines = list(islice(filled_lines(text), _HEADER_WITHIN_LINES))
+    candidates = []
+    for number, line in lines:
+        for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
+            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
+            if (score := rank(cells, number == lines[0][0])) is not None:
+                candidates.append(((score, -number, len(cells) > 1), number, delimiter))
+    if not candidates:
+        raise LineProblem(lines[0][0] if lines else 1, f"there is no header with {needed}")
+    _, number, delimiter = max(candidates, key=lambda candidate: candidate[0])
+    records = _records(islice(io.StringIO(text), number - 1, None), number, delimiter)
+    headings = next(records)[1]
+    return Table(number, delimiter, headings, [each for each in records if any(each[1]) and each[1] != headings])
+
+
+def _records(lines: Iterator[str], first_line: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """Yields each record with the line on which it starts."""
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     number = first_line
     try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import csv
 import io
 import json
 import logging
@@ -11,26 +10,28 @@ import posixpath
 import re
 import unicodedata
 import zipfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import fsspec
 import numpy as np
 import torch
-from huggingface_hub import cached_assets_path
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import AttemptFailed, BadInput, StoreUnavailable, some
-from stepsafe.storage.format.sealed import digest
-from stepsafe.tasks.inputs.text import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
+from stepsafe.storage.format.sealed import digest, json_digest
+from stepsafe.tasks.inputs.fetch import Source, cache_folder, source_at
+from stepsafe.tasks.inputs.text import LineProblem, Rows, decode, json_lines, read_table, warn_unless_unicode
 from stepsafe.tasks.specs.train import RecipeParameters, no_data_at
 
 _THREADS = 8
-_VERSION_FIELDS = ("size", "ETag", "etag", "generation", "blob_id", "mtime", "created", "LastModified", "last_modified")
+_UNREADABLE = (FileNotFoundError, zipfile.BadZipFile, zlib.error, RuntimeError)  # the last: a zip with a password
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +39,6 @@ _TABLES = ("metadata.jsonl", "metadata.csv")
 _EXAMPLE = '{"file_name": "a.jpg", "text": "..."}'
 _FILE_COLUMNS = ("filename", "file", "image", "path", "imagepath")
 _TEXT_COLUMNS = ("text", "caption", "prompt")
-_HEADER_WITHIN_LINES = 20
 
 # Pillow cannot read the last three unaided. They are listed so that they are named rather than passed over.
 SUFFIXES = (
@@ -60,48 +60,45 @@ MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 class DataFolder:
-    """Files are known by the hash of their bytes. Each is read, and if remote downloaded, once for each version."""
+    """Knows files by the hash of their bytes. Each is hashed, and if need be downloaded, once for each version."""
 
     def __init__(self, url: str) -> None:
         self.url = url.removeprefix("file://")
-        self._cache = open_files(cached_assets_path("stepsafe", "data"))
-        self._downloads = Path(self._cache.locate("files"))
-        self._index_name = f"{digest(self.url.encode())}.json"
+        cache = cache_folder("data")
+        self._cache, self._index_name = open_files(cache), f"{digest(self.url.encode())}.json"
         self._hashes: dict[str, str] = {}
-        self._in_place = "://" not in self.url and not self._zipped
-        listed = (
-            self._list_zip() if self._zipped else _list_local(self.url) if self._in_place else _list_remote(self.url)
-        )
-        self._versions = {name: version for name, version in listed if not _is_hidden(name)}
+        self._fetched: dict[str, Source] = {}
+        """Empty for a plain local folder, which is read in place."""
+        if self.url.lower().endswith(".zip") or "://" in self.url:
+            for name, file in _list_packed_or_remote(self.url, cache).items():
+                self._fetched[name] = replace(file, downloads=cache / json_digest([self.url, name, file.version]))
+            self._versions = {name: file.version for name, file in self._fetched.items()}
+        else:
+            self._versions = dict(_list_local(self.url))
 
     @property
     def names(self) -> list[str]:
         return sorted(self._versions)
 
-    @property
-    def _zipped(self) -> bool:
-        return self.url.lower().endswith(".zip")
-
     def locate(self, name: str) -> str:
         return f"{self.url}/{name}"
 
     def take(self, names: Iterable[str], check: Callable[[str, bytes], object] | None = None) -> dict[str, str]:
-        """Make these files readable, and return their hashes. `check` sees each new version, and may raise."""
+        """Makes these files readable, and returns their hashes. `check` sees each new version, and may raise."""
         index = self._read_index()
         names = list(names)
         stale = [name for name in names if not self._is_current(name, index.get(name))]
-        archive = self._open_zip() if self._zipped and stale else None
-        files = open_files(self.url)
 
         def fetch(name: str) -> None:
             try:
-                data = files.read(name) if archive is None else archive.read(self._zip_prefix + name)
-            except (FileNotFoundError, zipfile.BadZipFile, RuntimeError) as error:
-                raise BadInput(f"Cannot read {self.locate(name)} ({error}). Replace or remove it.") from None
+                data = (self._fetched[name].local() if self._fetched else self._path(name)).read_bytes()
+            except (OSError, StoreUnavailable) as error:
+                if isinstance(error, StoreUnavailable) and not isinstance(error.__cause__, _UNREADABLE):
+                    raise
+                reason = error.__cause__ or error
+                raise BadInput(f"Cannot read {self.locate(name)} ({reason}). Replace or remove it.") from None
             if check is not None:
                 check(name, data)
-            if not self._in_place:
-                self._cache.publish(f"files/{digest(data)}", data)
             index[name] = [self._versions[name], digest(data)]
 
         try:
@@ -110,25 +107,22 @@ class DataFolder:
         finally:
             if stale:
                 self._cache.publish(self._index_name, json.dumps(index).encode())
-            if archive is not None:
-                archive.close()
         hashes = {name: index[name][1] for name in names}
         self._hashes |= hashes
         return hashes
 
     def read(self, name: str) -> bytes:
-        path = Path(self.locate(name)) if self._in_place else self._cached(self._hashes[name])
-        try:
-            data = path.read_bytes()
-        except FileNotFoundError:
-            data = None
-        if data is not None and digest(data) == self._hashes[name]:
-            return data
+        path = self._path(name)
+        with suppress(FileNotFoundError):
+            if digest(data := path.read_bytes()) == self._hashes[name]:
+                return data
+        if self._fetched:
+            path.unlink(missing_ok=True)
         self._cache.delete(self._index_name)
         raise AttemptFailed(f"{path} was changed or removed during training. The next attempt reads the folder anew.")
 
-    def _cached(self, name: str) -> Path:
-        return self._downloads / name
+    def _path(self, name: str) -> Path:
+        return self._fetched[name].target if self._fetched else Path(self.locate(name))
 
     def _read_index(self) -> dict[str, list[str]]:
         try:
@@ -137,27 +131,7 @@ class DataFolder:
             return {}
 
     def _is_current(self, name: str, known: list[str] | None) -> bool:
-        return (
-            known is not None
-            and known[0] == self._versions[name]
-            and (self._in_place or self._cached(known[1]).exists())
-        )
-
-    def _open_zip(self) -> zipfile.ZipFile:
-        try:
-            return zipfile.ZipFile(fsspec.open(self.url).open() if "://" in self.url else self.url)
-        except FileNotFoundError:
-            raise no_data_at(self.url) from None
-        except (zipfile.BadZipFile, IsADirectoryError):
-            raise BadInput(f"{self.url} is not a whole zip file. Make it again, or unpack it.") from None
-
-    def _list_zip(self) -> list[tuple[str, str]]:
-        with self._open_zip() as archive:
-            entries = [entry for entry in archive.infolist() if not entry.is_dir() and not _is_hidden(entry.filename)]
-        # Zipping a folder puts everything under that folder's name.
-        tops = {"".join(entry.filename.partition("/")[:2]) for entry in entries}
-        self._zip_prefix = next(iter(tops)) if len(tops) == 1 and next(iter(tops)).endswith("/") else ""
-        return [(entry.filename.removeprefix(self._zip_prefix), f"{entry.file_size} {entry.CRC}") for entry in entries]
+        return known is not None and known[0] == self._versions[name] and self._path(name).exists()
 
 
 def _is_hidden(name: str) -> bool:
@@ -165,7 +139,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _list_local(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str, str]]:
-    """Follows links, except back up the tree."""
+    """Yields each file's name and version. Follows links, except back up the tree."""
     try:
         entries = list(os.scandir(folder))
     except (FileNotFoundError, NotADirectoryError):
@@ -182,21 +156,28 @@ def _list_local(folder: str, above: tuple[str, ...] = ()) -> Iterator[tuple[str,
             yield entry.name, "broken link"
 
 
-def _list_remote(url: str) -> list[tuple[str, str]]:
-    # The store's own listing has deadlines and clear errors, but no versions.
-    if not open_files(url).walk():
-        raise no_data_at(url)
+def _list_packed_or_remote(url: str, cache: Path) -> dict[str, Source]:
     try:
-        filesystem, root = fsspec.url_to_fs(url)
-        filesystem.invalidate_cache()
-        found = filesystem.find(root, detail=True)
-    except Exception as error:  # each filesystem has errors of its own
-        raise StoreUnavailable(f"Cannot list {url}: {error}. Check that it is reachable, then run again.") from error
-    return [
-        (path.removeprefix(root.rstrip("/") + "/"), " ".join(str(details[f]) for f in _VERSION_FIELDS if f in details))
-        for path, details in found.items()
-        if details["type"] == "file"
-    ]
+        root = source_at(url, cache)
+    except BadInput as error:
+        raise (no_data_at(url) if isinstance(error.__cause__, FileNotFoundError) else error) from None
+    if url.lower().endswith(".zip"):
+        return _list_zip(url, cache)
+    if not root.is_folder:
+        raise no_data_at(url)
+    return {name: file for name, file in root.files().items() if not _is_hidden(name)}
+
+
+def _list_zip(url: str, cache: Path) -> dict[str, Source]:
+    try:
+        archive = fsspec.filesystem("zip", fo=fsspec.open(url), skip_instance_cache=True)
+    except (zipfile.BadZipFile, IsADirectoryError):
+        raise BadInput(f"{url} is not a whole zip file. Make it again, or unpack it.") from None
+    entries = {name: info for name, info in archive.find("", detail=True).items() if not _is_hidden(name)}
+    # Zipping a folder puts everything under that folder's name.
+    tops = {"".join(name.partition("/")[:2]) for name in entries}
+    prefix = top if len(tops) == 1 and (top := tops.pop()).endswith("/") else ""
+    return {name.removeprefix(prefix): Source.of(archive, info, cache) for name, info in entries.items()}
 
 
 def read_captions(folder: DataFolder, images: list[str], default: str | None) -> dict[str, str]:
@@ -205,12 +186,22 @@ def read_captions(folder: DataFolder, images: list[str], default: str | None) ->
     texts = {_key(name): name for name in folder.names if name.lower().endswith(".txt")}
     beside = {image: _text_beside(image, texts) for image in images}
     folder.take([*tables, *filter(None, beside.values())])
-    listed = _from_tables(folder, tables, images)
+    encodings: dict[str, str] = {}
+
+    def read(name: str) -> str:
+        try:
+            text, encodings[folder.locate(name)] = decode(folder.read(name))
+        except LineProblem as problem:
+            raise BadInput(f"{folder.locate(name)}, {problem}") from None
+        return text
+
+    listed = _from_tables(folder, {table: read(table) for table in tables}, images)
     captions = {}
     for image in images:
-        caption = listed.get(image) or (_read_text(folder, text) if (text := beside[image]) else None) or default
+        caption = listed.get(image) or (_tidy(read(text)) if (text := beside[image]) else None) or default
         if caption is not None:
             captions[image] = caption
+    warn_unless_unicode(encodings)
     if uncaptioned := [image for image in images if image not in captions]:
         raise BadInput(
             f"These images in {folder.url} have no caption: {some(uncaptioned)}. Give `prompt` for all of them, "
@@ -228,24 +219,16 @@ def _text_beside(image: str, texts: dict[str, str]) -> str | None:
     return texts.get(_key(f"{posixpath.splitext(image)[0]}.txt")) or texts.get(_key(f"{image}.txt"))
 
 
-def _read_text(folder: DataFolder, name: str) -> str:
-    try:
-        return _tidy(decode(folder.read(name)))
-    except LineProblem as problem:
-        raise BadInput(f"{folder.locate(name)}, {problem}") from None
-
-
 def _tidy(caption: str) -> str:
     return unicodedata.normalize("NFC", " ".join(caption.split()))
 
 
-def _from_tables(folder: DataFolder, tables: list[str], images: list[str]) -> dict[str, str]:
+def _from_tables(folder: DataFolder, tables: dict[str, str], images: list[str]) -> dict[str, str]:
     exact, loosely = set(images), {_key(image): image for image in images}
     captions: dict[str, str] = {}
-    for table in tables:
+    for table, text in tables.items():
         strays = []
         try:
-            text = decode(folder.read(table))
             for line, row in _csv_rows(text) if table.lower().endswith(".csv") else json_lines(text, _EXAMPLE):
                 file, caption = _cell(line, row, _FILE_COLUMNS), _tidy(_cell(line, row, _TEXT_COLUMNS))
                 path = posixpath.join(posixpath.dirname(table), file)
@@ -279,26 +262,19 @@ def _cell(line: int, row: dict[str, Any], columns: tuple[str, ...]) -> str:
 
 
 def _csv_rows(text: str) -> Rows:
-    header_line, delimiter = _find_header(text)
-    records = csv_records(islice(io.StringIO(text), header_line - 1, None), header_line, delimiter)
-    headings = next(records)[1]
+    def is_header(cells: list[str], _is_first_line: bool) -> bool | None:
+        return all(any(_column(cell) in names for cell in cells) for names in (_FILE_COLUMNS, _TEXT_COLUMNS)) or None
+
+    header_line, delimiter, headings, records = read_table(
+        text, is_header, 'the columns "file_name" and "text". Add one'
+    )
     if repeated := [each for each in headings if _column(each) in _TEXT_COLUMNS and headings.count(each) > 1]:
         raise LineProblem(header_line, f'two columns are called "{repeated[0]}". Rename one')
     width = max(index for index, heading in enumerate(headings) if heading) + 1
     for line, cells in records:
         if any(cells[width:]):
             raise LineProblem(line, f'this row has too many cells. Put a caption with "{delimiter}" in double quotes')
-        if any(cells) and cells != headings:
-            yield line, dict(zip(headings, [*cells, *[""] * len(headings)], strict=False))
-
-
-def _find_header(text: str) -> tuple[int, str]:
-    for line, content in islice(filled_lines(text), _HEADER_WITHIN_LINES):
-        for delimiter in ",;\t|":
-            cells = next(csv.reader([content[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            if all(any(_column(cell) in names for cell in cells) for names in (_FILE_COLUMNS, _TEXT_COLUMNS)):
-                return line, delimiter
-    raise LineProblem(1, 'there is no header with the columns "file_name" and "text". Add one')
+        yield line, dict(zip(headings, [*cells, *[""] * len(headings)], strict=False))
 
 
 class ImageFiles:

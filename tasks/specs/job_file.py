@@ -13,20 +13,21 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, MappingNode, Node, SequenceNode
+from ruamel.yaml import YAML, MappingNode, Node, ScalarNode
+from ruamel.yaml.composer import MaxDepthExceededError
 from ruamel.yaml.error import YAMLError
-from ruamel.yaml.events import CollectionEndEvent, CollectionStartEvent
 
 from stepsafe.storage.backends import default_store
 from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.tasks.inputs.fetch import refuse_credentials
-from stepsafe.tasks.inputs.text import LineProblem, decode
+from stepsafe.tasks.inputs.text import Decoded, LineProblem, decode, warn_unless_unicode
 from stepsafe.tasks.specs.base import JobSpec, absolute_location
 
 # A job travels as a flow's parameters, which Prefect limits to 512 KB.
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
 MAX_VALUES = 100_000
+MAX_CHARACTERS = 10_000_000
 
 KeyPath = tuple[str | int, ...]
 
@@ -57,7 +58,9 @@ def read_document(path: Path) -> Document:
     parse = {".toml": _parse_toml, ".json": _parse_json}.get(path.suffix.lower(), parse_yaml)
     text = ""
     try:
-        return parse(text := _read_text(path))
+        text, encoding = _read_text(path)
+        warn_unless_unicode({str(path): encoding})
+        return parse(text)
     except LineProblem as error:
         raise BadInput(f"{path}, {error}") from None
     except Malformed as error:
@@ -70,7 +73,7 @@ def read_document(path: Path) -> Document:
         ) from None
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path) -> Decoded:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
@@ -85,21 +88,63 @@ def _read_text(path: Path) -> str:
 
 def parse_yaml(text: str) -> Document:
     yaml = YAML(typ="safe", pure=True)
+    yaml.max_depth = MAX_DEPTH + 1
     try:
-        _check_yaml_depth(text)
-        node = yaml.compose(text)
-        return Document() if node is None else _YamlReader(yaml).read(node)
+        constructor, _ = yaml.get_constructor_parser(text)
+        if (root := yaml.composer.get_single_node()) is None:
+            return Document()
+        lines = _check_nodes(root)
+        return Document(constructor.construct_document(root), lines)
+    except MaxDepthExceededError as error:
+        raise Malformed(_TOO_DEEP, error.problem_mark.line + 1) from None
     except YAMLError as error:
         raise _yaml_problem(error, text) from None
+    except Malformed:
+        raise
+    except Exception as error:  # ruamel lets Python's own errors out for a bad directive, escape or number
+        raise Malformed(f"not valid YAML ({str(error)[:80]}). Put text in single quotes.") from None
 
 
-def _check_yaml_depth(text: str) -> None:
-    """Before composing, which recurses."""
-    depth = 0
-    for event in YAML(typ="safe", pure=True).parse(text):
-        depth += isinstance(event, CollectionStartEvent) - isinstance(event, CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            raise Malformed(_TOO_DEEP, event.start_mark.line + 1)
+def _check_nodes(root: Node) -> dict[KeyPath, int]:
+    """Returns each value's line. Checks limits and tags before aliases are expanded, and marks what stays text."""
+    lines: dict[KeyPath, int] = {}
+    waiting: list[tuple[KeyPath, Node]] = [((), root)]
+    values, characters = 1, 0
+    while waiting:
+        path, node = waiting.pop()
+        line, tag = node.start_mark.line + 1, str(node.tag).removeprefix(_YAML_TAG)
+        lines.setdefault(path, line)
+        if len(path) > MAX_DEPTH:
+            raise Malformed(_TOO_DEEP, line)
+        if tag not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"):
+            raise Malformed(f"the YAML tag {tag} is not allowed. Put text that starts with ! in quotes.", line)
+        if isinstance(node, ScalarNode):
+            characters += len(node.value)
+            # Dates and numbers such as 007 stay as they were typed. A field that wants a number converts them.
+            if tag in ("timestamp", "value") or re.fullmatch(r"0\d+", node.value):
+                node.tag = f"{_YAML_TAG}str"
+        else:
+            children = _keyed(node, path, lines) if isinstance(node, MappingNode) else enumerate(node.value)
+            for key, child in children:
+                waiting.append(((*path, key), child))
+                values, characters = values + 1, characters + len(str(key))
+        if values > MAX_VALUES or characters > MAX_CHARACTERS:
+            limits = f"{MAX_VALUES:,} values and {MAX_CHARACTERS:,} characters"
+            raise Malformed(f"a job file may hold {limits}, counting each use of an alias", line)
+    return lines
+
+
+def _keyed(node: MappingNode, path: KeyPath, lines: dict[KeyPath, int]) -> Iterator[tuple[str, Node]]:
+    """Yields each key as text, with its value. ruamel itself overlooks a duplicate key beside a `<<` merge."""
+    for key, value in node.value:
+        line = key.start_mark.line + 1
+        if not isinstance(key, ScalarNode):
+            raise Malformed("a key must be plain text. Put text that holds brackets in quotes.", line)
+        if first := lines.get((*path, key.value)):
+            raise Malformed(f'duplicate key "{key.value}", first given on line {first}. Keep one of them.', line)
+        lines[(*path, key.value)] = line
+        key.tag = _YAML_TAG + ("merge" if key.value == "<<" else "str")
+        yield key.value, value
 
 
 def _yaml_problem(error: YAMLError, text: str) -> Malformed:
@@ -112,60 +157,6 @@ def _yaml_problem(error: YAMLError, text: str) -> Malformed:
     if "\\t" in problem:
         hint = "Use spaces, not tabs."
     return Malformed(f"not valid YAML ({problem}). {hint}", line)
-
-
-class _YamlReader:
-    def __init__(self, yaml: YAML) -> None:
-        self._yaml = yaml
-        self._lines: dict[KeyPath, int] = {}
-        self._count = 0
-
-    def read(self, node: Node) -> Document:
-        return Document(self._value(node, (), 0), self._lines)
-
-    def _value(self, node: Node, path: KeyPath, depth: int) -> Any:
-        line = node.start_mark.line + 1
-        self._lines.setdefault(path, line)
-        self._count += 1
-        if self._count > MAX_VALUES:
-            raise Malformed(f"a job file may hold {MAX_VALUES:,} values, counting each use of an alias", line)
-        if depth > MAX_DEPTH:
-            raise Malformed(_TOO_DEEP, line)
-        tag = str(node.tag).removeprefix(_YAML_TAG)
-        if tag not in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value"):
-            raise Malformed(f"the YAML tag {tag} is not allowed. Put text that starts with ! in quotes.", line)
-        if isinstance(node, MappingNode):
-            return self._mapping(node, path, depth + 1)
-        if isinstance(node, SequenceNode):
-            return [self._value(item, (*path, index), depth + 1) for index, item in enumerate(node.value)]
-        # Dates and numbers such as 007 stay as they were typed. A field that wants a number converts them.
-        if tag in ("str", "timestamp", "value") or re.fullmatch(r"0\d+", node.value):
-            return node.value
-        try:
-            return self._yaml.constructor.construct_object(node)
-        except (ValueError, KeyError, IndexError):
-            raise Malformed(f"{node.value[:40]} is not a valid {tag}", line) from None
-
-    def _mapping(self, node: MappingNode, path: KeyPath, depth: int) -> dict[str, Any]:
-        own: dict[str, Any] = {}
-        merged: dict[str, Any] = {}
-        seen: dict[str, int] = {}
-        for key_node, value_node in node.value:
-            key, line = key_node.value, key_node.start_mark.line + 1
-            if not isinstance(key, str):
-                raise Malformed("a key must be plain text. Put text that holds brackets in quotes.", line)
-            if key in seen:
-                raise Malformed(f'duplicate key "{key}", first given on line {seen[key]}. Keep one of them.', line)
-            seen[key] = line
-            if key != "<<":
-                self._lines[(*path, key)] = line
-                own[key] = self._value(value_node, (*path, key), depth)
-                continue
-            for source in value_node.value if isinstance(value_node, SequenceNode) else [value_node]:
-                if not isinstance(values := self._value(source, path, depth), dict):
-                    raise Malformed("<< merges only mappings", line)
-                merged = values | merged
-        return merged | own
 
 
 def _parse_json(text: str) -> Document:

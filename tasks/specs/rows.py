@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import csv
 import functools
-import io
 import json
 import logging
 import math
@@ -16,7 +14,15 @@ from typing import Any
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.inputs.fetch import read_file, refuse_credentials
-from stepsafe.tasks.inputs.text import LineProblem, Rows, csv_records, decode, filled_lines, json_lines
+from stepsafe.tasks.inputs.text import (
+    LineProblem,
+    Rows,
+    decode,
+    filled_lines,
+    json_lines,
+    read_table,
+    warn_unless_unicode,
+)
 from stepsafe.tasks.specs.base import absolute_location
 
 _ONE_OUTPUT_EACH = "each item makes one output. Repeat the prompt, or raise count"
@@ -47,9 +53,7 @@ _SPELLINGS = {
 logger = logging.getLogger(__name__)
 
 LARGEST_FILE = 256 << 20
-_HEADER_WITHIN_LINES = 20
 _CODE_FENCE = re.compile(r"\A\s*?```\w*(?=\n)|(?<=\n)```\s*\Z")  # around text copied from a chat
-_NO_DELIMITER = "\x1f"
 
 
 def is_text(name: str) -> bool:
@@ -196,7 +200,9 @@ def read_prompts(location: str) -> list[dict[str, Any]]:
     folder = location.rpartition("/")[0] or "/"
     rows: list[dict[str, Any]] = []
     try:
-        for line, row in parse(_CODE_FENCE.sub("", decode(data))):
+        text, encoding = decode(data)
+        warn_unless_unicode({location: encoding})
+        for line, row in parse(_CODE_FENCE.sub("", text)):
             if len(rows) == MOST_ITEMS:
                 raise LineProblem(line, f"a job may have {MOST_ITEMS:,} items. Split the file")
             try:
@@ -218,17 +224,14 @@ def _lines(text: str) -> Rows:
 
 
 def _table(text: str) -> Rows:
-    lines = io.StringIO(text)
-    header_line, delimiter = _find_header(text)
-    for number, line in enumerate(islice(lines, header_line - 1), 1):
-        if re.search(r"\w", line) and not line.lower().startswith("sep="):
+    needed = 'a "prompt" column. Add one, or name the file .txt if each line is a prompt'
+    header_line, delimiter, headings, filled = read_table(text, _rank_as_header, needed)
+    for number, line in islice(filled_lines(text), header_line):
+        if number < header_line and re.search(r"\w", line) and not line.lower().startswith("sep="):
             logger.info("Line %d of the prompt file is above the header, so it is taken for a title.", number)
-    records = csv_records(lines, header_line, delimiter)
-    headings = next(records)[1]
     names = [column_name(heading) for heading in headings]
     for name in {name for name in names if name and names.count(name) > 1}:
         raise LineProblem(header_line, f"two columns give the {name}. Remove one, or start its heading with #")
-    filled = [(number, cells) for number, cells in records if any(cells) and cells != headings]
     for number, cells in filled[-1:]:
         if len(names) > 1 and re.fullmatch(r"(grand )?(total|sum):?", cells[0], re.IGNORECASE):
             raise LineProblem(
@@ -262,27 +265,14 @@ def _row(line: int, names: list[str | None], cells: list[str], delimiter: str, i
     return row
 
 
-def _find_header(text: str) -> tuple[int, str]:
-    """Its line and delimiter. With one column there is no delimiter, so commas in a prompt need no quotes."""
-    candidates = []
-    lines = list(islice(filled_lines(text), _HEADER_WITHIN_LINES))
-    for number, line in lines:
-        for delimiter in (_NO_DELIMITER, ",", ";", "\t", "|"):
-            cells = next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True))
-            names = [column_name(cell) or "" for cell in cells]
-            is_exact = any(cell.strip().lower() == "prompt" for cell in cells)
-            has_item = "seed" in names or any(name == "class_labels" or _is_file_column(name) for name in names)
-            if "prompt" in names or (has_item and number == lines[0][0]):
-                # The widest wins, so that a title such as "Prompts" is not taken for the header.
-                width = sum(map(bool, names)) if is_exact or "seed" in names or number == lines[0][0] else 0
-                rank = ("prompt" in names, width, is_exact, -number, len(cells) > 1)
-                candidates.append((rank, number, delimiter))
-    if not candidates:
-        raise LineProblem(
-            lines[0][0] if lines else 1,
-            'there is no header with a "prompt" column. Add one, or name the file .txt if each line is a prompt',
-        )
-    return max(candidates, key=lambda candidate: candidate[0])[1:]
+def _rank_as_header(cells: list[str], is_first_line: bool) -> tuple[bool, int, bool] | None:
+    names = [column_name(cell) or "" for cell in cells]
+    has_item = "seed" in names or any(name == "class_labels" or _is_file_column(name) for name in names)
+    if "prompt" not in names and not (has_item and is_first_line):
+        return None
+    # The widest line wins, so that a title such as "Prompts" is not taken for the header.
+    is_exact = any(cell.strip().lower() == "prompt" for cell in cells)
+    return "prompt" in names, sum(map(bool, names)) if is_exact or "seed" in names or is_first_line else 0, is_exact
 
 
 def _is_file_column(name: str) -> bool:

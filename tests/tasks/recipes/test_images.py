@@ -12,8 +12,8 @@ from PIL import Image
 
 from stepsafe import BadInput
 from stepsafe.storage.backends import open_files
-from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import AttemptFailed
+from stepsafe.tasks.inputs.fetch import Source
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import DiffusionParameters
 
@@ -112,12 +112,12 @@ def test_a_remote_folder_is_downloaded_once_and_edits_are_seen(any_url, monkeypa
     before = dataset(any_url).listing()
     assert ImageFiles(any_url).captions("x")["a.png"] == "cat"
     write(any_url, {"b/c.png": png("lime"), "a.txt": "dog"})
-    reads, read = [], Files.read
-    monkeypatch.setattr(Files, "read", lambda self, path: reads.append(path) or read(self, path))
+    fetched, local = [], Source.local
+    monkeypatch.setattr(Source, "local", lambda self: fetched.append(self.name) or local(self))
     data = dataset(any_url)
     assert colours(data["a.png"])[0, 0].tolist() == [255, 0, 0]
     assert colours(data["b/c.png"])[0, 0].tolist() == [0, 255, 0]
-    assert [path for path in reads if path.endswith(".png")] == ["b/c.png"]
+    assert fetched == (["c.png"] if "://" in str(any_url) else [])
     assert [name for name, version in data.listing().items() if version != before[name]] == ["b/c.png"]
     assert ImageFiles(any_url).captions("x")["a.png"] == "dog"
 

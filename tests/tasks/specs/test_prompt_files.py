@@ -102,7 +102,7 @@ AMBIGUOUS = [
     ("a.csv", "prompt,seed\na fox,1\nTotal,1\n", "line 3: .*total"),
     ("a.csv", "prompt,generator\na fox,1\n", "line 2: generator cannot be passed"),
     ("a.csv", "prompt\n", "holds no prompts"),
-    ("a.txt", "café\n".encode() + "thé\n".encode("cp1252"), "line 2: the text's encoding is mixed"),
+    ("a.txt", b"a fox\nan \x81\x98 owl\n", "line 2: the text's encoding is mixed or unknown"),
     ("a.txt", b"PK\x03\x04 a zip file, not text\0", "line 1: this is not text"),
     ("a.txt", "a\n" + "x" * 100_001, "line 2: a text may have 100,000 characters"),
     ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b",}\n', "line 2: not valid JSON"),

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import mmap
-import tempfile
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +22,7 @@ from stepsafe.storage.errors import BadInput, dotted, some, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.tensors.tree import leaves
+from stepsafe.tasks.transfer.scratch import scratch_folder
 from stepsafe.tasks.transfer.trees import as_tensor, is_array, is_ema, lookup
 
 logger = logging.getLogger(__name__)
@@ -271,8 +271,8 @@ def write_export(weights: Weights, destination: str, header: Mapping[str, str]) 
     if destination.endswith(_SUFFIX):
         folder, slash, name = destination.rpartition("/")
         folder = folder or slash or "."
-    with tempfile.TemporaryDirectory(prefix="stepsafe-export-") as temporary:
-        staged, form = Path(temporary), "safetensors"
+    with scratch_folder() as staged:
+        form = "safetensors"
         if lora := weights.metadata.get("lora"):
             form = "lora"
             write_weights(

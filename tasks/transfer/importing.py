@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import logging
 import re
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from stepsafe.storage import CheckpointStore
@@ -19,19 +17,23 @@ from stepsafe.storage.tensors.tree import leaves
 from stepsafe.tasks.inputs.fetch import Source, open_source
 from stepsafe.tasks.transfer import trees
 from stepsafe.tasks.transfer.foreign import Incomplete, read_file, read_json, read_orbax
-from stepsafe.tasks.transfer.trees import recorded_step
+from stepsafe.tasks.transfer.scratch import scratch_folder
 
 logger = logging.getLogger(__name__)
 
 # In order of preference, where one state was saved in several formats.
 _SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".msgpack", ".pkl", ".pickle", ".tar")
-_NUMBERED = [re.compile(rf"(?:^|[^a-z]){word}[-_=]?(\d+)") for word in ("(?:step|iter)s?", "(?:checkpoint|ckpt)")]
+_NAMES_A_STEP = re.compile(r"(?:^|[^a-z])(?:global_?)?(?:step|iter)s?[-_=]?(\d+)")
+_NAMES_AN_EPOCH = re.compile(r"(?:^|[-_.])(?:(?:epochs?|ep)[-_=]?|e)(\d+)(?![a-z\d])")
+_NUMBERED = [_NAMES_A_STEP, re.compile(r"(?:^|[^a-z])(?:checkpoint|ckpt)[-_=]?(\d+)")]
+# kohya's scripts save NAME-state/, with the step and the optimizer, beside a NAME.safetensors that has neither.
+_STATE_FOLDER = "-state"
 _ENDS_IN_NUMBER = re.compile(r"(?:^|[-_=])(\d+)$")
 _TEMPORARY = re.compile(r"(?:^|[-_.])(tmp|temp|partial|part)(?:$|[-_.\d])")
 _WEIGHTS_STEMS = ("model", "pytorch_model", "diffusion_pytorch_model", "flax_model", "adapter_model")
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 # What each writer saves last.
-_FINISHING_FILES = ("trainer_state.json", "random_states_0.pkl", "commit_success.txt")
+_FINISHING_FILES = ("trainer_state.json", "random_states_0.pkl", "train_state.json", "commit_success.txt")
 # The Trainer pickles its arguments here. Nothing resumes from them.
 _SKIPPED = ("training_args",)
 
@@ -55,7 +57,7 @@ def find_checkpoint(source: Source, step: int | None = None) -> Foreign:
     candidates = _candidates(source)
     problems: list[str] = []
     for found in _readable(candidates, step, problems):
-        if step in (None, found.step):
+        if step in (None, found.step, _number(found.source)):
             for problem in problems:
                 logger.warning("Skipped a checkpoint: %s.", problem)
             return found
@@ -95,6 +97,8 @@ def _candidates(source: Source) -> list[tuple[int | None, Source]]:
     if not source.is_folder or _has_marker(source):
         return [(_number(source), source)]
     children = [child for child in source.children.values() if not _TEMPORARY.search(child.name.lower())]
+    if states := [child for child in children if child.name.endswith(_STATE_FOLDER) and _has_marker(child)]:
+        return [(_number(child), child) for child in states]
     numbered = [(_number(child), child) for child in children if _may_be_numbered_checkpoint(child)]
     last = [(None, child) for child in children if child.name in ("last.ckpt", "last.pt", "latest.pt", "latest.pth")]
     if numbered:
@@ -118,11 +122,13 @@ def _split(name: str) -> tuple[str, str]:
 
 
 def _number(source: Source) -> int | None:
-    stem = _split(source.name)[0].lower()
+    name = _split(source.name)[0].lower()
+    stem = name.removesuffix(_STATE_FOLDER)
     matches = (pattern.search(stem) for pattern in _NUMBERED)
     match = next(filter(None, matches), None)
-    if match is None and not _SHARD.search(stem) and (stem.isdigit() or not source.is_folder):
+    if match is None and not _SHARD.search(stem) and (stem.isdigit() or not source.is_folder or stem != name):
         match = _ENDS_IN_NUMBER.search(stem)
+    match = match or _NAMES_AN_EPOCH.search(stem)
     return int(match[1]) if match else None
 
 
@@ -163,12 +169,29 @@ def _read(source: Source, number: int | None, earlier: Source | None) -> Foreign
     found = _read_folder(source, earlier) if source.is_folder else _read_single_file(source)
     if not isinstance(found.state, dict):
         found.state = {"state": found.state}
-    # Accelerate's own names, checkpoint_N, count saves.
-    counts_saves = found.layout == "accelerate" and source.name.startswith("checkpoint_")
-    if number is None and re.fullmatch("[0-9]{1,18}", str(found.metadata.get("step"))):
-        number = int(found.metadata["step"])  # as in the header of an export
-    found.step = recorded_step(found.state, None if counts_saves else number)
+    found.step = _step_of(found, number)
     return found
+
+
+def _step_of(found: Foreign, number: int | None) -> int:
+    """The step that the checkpoint records, else the number in its name, else the updates that Adam counted."""
+    headers = (str(found.metadata.get(key)) for key in ("step", "ss_steps"))  # of our exports, and of kohya's
+    in_header = next((int(text) for text in headers if re.fullmatch("[0-9]{1,18}", text)), None)
+    recorded, counted = trees.recorded_step(found.state), trees.counted_updates(found.state)
+    named = number if number is not None and _counts_steps(found, number, counted) else None
+    return next((step for step in (recorded, in_header, named, counted) if step is not None), 0)
+
+
+def _counts_steps(found: Foreign, number: int, counted: int | None) -> bool:
+    """Whether the number in a checkpoint's name is its step. Many names count epochs or saves."""
+    name = found.source.name.lower()
+    if _NAMES_A_STEP.search(name):
+        return True
+    epochs = map(int, _NAMES_AN_EPOCH.findall(name))
+    if number in epochs or (found.layout == "accelerate" and name.startswith("checkpoint_")):
+        return False
+    # Adam's count may lag a little behind the step, since a gradient scaler skips updates.
+    return not trees.is_near_epoch(found.state, number) and (counted is None or counted < 2 * number)
 
 
 def _read_single_file(source: Source) -> Foreign:
@@ -202,6 +225,8 @@ def _read_folder(folder: Source, earlier: Source | None) -> Foreign:
         raise Incomplete(f"{folder} holds no weights")
     if "trainer_state.json" in folder.children:
         return Foreign(folder, "trainer", state | {"trainer_state": read_json(folder.children["trainer_state.json"])})
+    if "train_state.json" in folder.children:
+        state["train_state"] = read_json(folder.children["train_state.json"])
     return Foreign(folder, "accelerate" if "random_states_0" in state else "weights", state)
 
 
@@ -228,8 +253,8 @@ def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str,
     """Returns what was imported, as the checkpoint's metadata holds it under "imported"."""
     job = Job(url)
     _refuse_used(job)
-    with tempfile.TemporaryDirectory(prefix="stepsafe-import-") as downloads:
-        found = find_checkpoint(open_source(path, Path(downloads)), step)
+    with scratch_folder() as downloads:
+        found = find_checkpoint(open_source(path, downloads), step)
         if f"{job.url}/".startswith(f"{found.source}/"):
             raise BadInput(
                 f"{job.url} is inside the checkpoint to import, which must stay as it is. Choose another job."
@@ -238,6 +263,8 @@ def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str,
         tensors = sum(trees.is_array(value) for _, value in leaves(state))
         if not tensors:
             raise BadInput(f"{found.source} holds no tensors or arrays, so there is nothing to import.")
+        if found.step == 0 and _number(found.source):
+            logger.warning("%s records no step, and its name counts no steps. The job starts at step 0.", found.source)
         rows = trees.metric_rows(state, _metrics_beside(found), found.step)
         summary = _summary(found, state) | {"tensors": tensors, "metric_rows": len(rows)}
         _commit(job, found.step, state, _as_json(found.metadata) | {"imported": summary}, rows)

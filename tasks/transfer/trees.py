@@ -12,7 +12,7 @@ import torch
 
 from stepsafe.storage.tensors.tree import leaves
 
-_STEP_KEYS = ("completed_step", "global_step", "step", "iter_num", "iteration")
+_STEP_KEYS = ("completed_step", "global_step", "step", "iter_num", "iteration", "iter", "current_step")
 _OUTER_WRAPPERS = ("module.", "_orig_mod.")
 _NEEDED_FOR_EXACT = {
     "optimizer state": r"optim|opt_state",
@@ -68,14 +68,29 @@ def _number(value: Any) -> int | float | None:
     return int(value) if isinstance(value, numbers.Integral) else float(value)
 
 
-def recorded_step(state: dict[Any, Any], named: int | None) -> int:
-    """The step that the tree records, else the one in its name, else the number of updates that Adam counted."""
-    holders = [state, state.get("trainer_state"), state.get("state")]
-    written = (_number(holder.get(key)) for holder in holders if isinstance(holder, dict) for key in _STEP_KEYS)
-    counted = (_number(value) for path, value in leaves(state.get("optimizer")) if path[-1:] == ("step",))
-    return next(
-        (int(step) for found in (written, [named], counted) for step in found if step is not None and step >= 0), 0
-    )
+def _recorded(state: dict[Any, Any], keys: tuple[str, ...]) -> int | None:
+    holders = [state, *(state.get(name) for name in ("trainer_state", "train_state", "state", "meta"))]
+    found = (_number(holder.get(key)) for holder in holders if isinstance(holder, dict) for key in keys)
+    return next((int(number) for number in found if number is not None and number >= 0), None)
+
+
+def recorded_step(state: dict[Any, Any]) -> int | None:
+    return _recorded(state, _STEP_KEYS)
+
+
+def is_near_epoch(state: dict[Any, Any], number: int) -> bool:
+    """Whether this is the epoch that the tree records. Scripts count epochs from 0 or from 1."""
+    return _recorded(state, ("epoch", "current_epoch")) in (number - 1, number, number + 1)
+
+
+def counted_updates(state: dict[Any, Any]) -> int | None:
+    """How often the optimizer has stepped, if it counts that as Adam does. Of several, the one that stepped least."""
+    counts = [
+        max((_number(value) or 0 for path, value in leaves(part) if path[-1:] == ("step",)), default=0)
+        for key, part in state.items()
+        if str(key).lower().startswith("opt") or "optim" in str(key).lower()
+    ]
+    return min((int(count) for count in counts if count > 0), default=None)
 
 
 def metric_rows(state: dict[Any, Any], beside: Any, step: int) -> list[dict[str, Any]]:

@@ -1,4 +1,8 @@
 import datetime
+import enum
+import functools
+import json
+import pathlib
 import pickle
 import shutil
 from collections import defaultdict
@@ -151,6 +155,11 @@ def test_only_wrappers_leave_the_names(tmp_path, imported):
     assert list(state["model"]) == ["time_module.w", "module.w", "block.w", "block.module.w"]
 
 
+class Averager:
+    def __init__(self):
+        self.shadow = [np.ones(2)]
+
+
 class LeavesATrace:
     def __init__(self, path):
         self.path = str(path)
@@ -164,7 +173,7 @@ def test_a_file_that_needs_a_class_is_refused_by_name_and_never_run(save, tmp_pa
     (folder := tmp_path / "run").mkdir()
     save({"weights": np.ones(2)}, folder / "step_1.pt")
     for value, name in [
-        (datetime.date(2020, 1, 1), "datetime.date"),
+        (Averager(), "test_import.Averager"),
         (LeavesATrace(tmp_path / "trace"), "shutil.copyfile"),
         (np.array([{}], dtype=object), "numpy.dtype('O8')"),
     ]:
@@ -274,3 +283,79 @@ def test_metrics_in_other_spellings_are_read_or_reported(imported, tmp_path, tex
     summary, _ = imported(tmp_path / "old")
     assert summary["log"] == rows
     assert ("metrics were left out" in summary["warnings"]) == (not rows)
+
+
+class Settings(dict):
+    pass
+
+
+class Layers(list):
+    pass
+
+
+class Precision(enum.Enum):
+    HALF = 16
+
+
+class Node:
+    def __init__(self):
+        self.parent, self.loss_weights = self, np.ones(2)
+
+
+@pytest.mark.parametrize("writer", ["torch", "legacy torch", "pickle"])
+def test_objects_beside_the_weights_do_not_keep_them_from_loading(writer, tmp_path, imported):
+    config = Settings(
+        data=pathlib.Path("photos/train"),
+        day=datetime.date(2020, 1, 1),
+        widths=Layers([4, 8]),
+        precision=Precision.HALF,
+        activation=torch.nn.functional.relu,
+        schedule=functools.partial(min, 1),
+        node=Node(),
+    )
+    saved, file = {"weights": np.ones(2), "config": config}, tmp_path / "last.ckpt"
+    if writer == "pickle":
+        file.write_bytes(pickle.dumps(saved))
+    else:
+        torch.save(saved, file, _use_new_zipfile_serialization=writer == "torch")
+    summary, checkpoint = imported(file)
+    config = checkpoint.state["config"]
+    assert checkpoint.state["weights"].tolist() == [1, 1]
+    assert (config["data"], config["widths"], config["precision"][-13:]) == ("photos/train", [4, 8], "Precision(16)")
+    assert "config.day (datetime.date)" in summary["warnings"]
+
+
+def adam_after(updates):
+    return {"state": {0: {"step": torch.tensor(float(updates))}}, "param_groups": [{"params": [0]}]}
+
+
+@pytest.mark.parametrize(
+    ("name", "beside", "step"),
+    [
+        ("model_epoch_3.pt", {"optimizer_state_dict": adam_after(40)}, 40),
+        ("net_e3.pth", {}, 0),
+        ("checkpoint_3.pth", {"epoch": 2}, 0),
+        ("checkpoint_3.pth", {"opt": adam_after(40)}, 40),
+        ("checkpoint_40.pth", {"optimizer": adam_after(38), "epoch": 2}, 40),
+        ("epoch_3_step_7.pt", {"optimizer": adam_after(40)}, 7),
+        ("epoch_3.pth", {"meta": {"iter": 40}}, 40),
+    ],
+)
+def test_a_number_that_counts_epochs_is_not_taken_for_the_step(name, beside, step, tmp_path, imported):
+    torch.save({"model": {"w": torch.ones(1)}, **beside}, tmp_path / name)
+    summary, checkpoint = imported(tmp_path / name)
+    assert checkpoint.step == step
+    assert ("starts at step 0" in summary["warnings"]) == (step == 0)
+
+
+@pytest.mark.parametrize("newest", ["fox-000002", "fox"])
+def test_kohyas_state_folders_are_taken_over_the_weights_beside_them(newest, tmp_path, imported):
+    for name, step in {"fox-000001": 50, newest: 100}.items():
+        (state := tmp_path / "output" / f"{name}-state").mkdir(parents=True)
+        for file in (state / "model.safetensors", state.with_name(f"{name}.safetensors")):
+            save_file({"w": torch.ones(1)}, file)
+        torch.save(adam_after(step - 1), state / "optimizer.bin")
+        torch.save({"step": 0}, state / "random_states_0.pkl")
+        (state / "train_state.json").write_text(json.dumps({"current_step": step}))
+    checkpoint = imported(tmp_path / "output")[1]
+    assert (checkpoint.step, "optimizer" in checkpoint.state) == (100, True)

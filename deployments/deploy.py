@@ -124,7 +124,7 @@ def _job_parameter(spec: JobSpec, timezone: str | None) -> dict[str, Any]:
 
 
 def _check_job(spec: JobSpec, remote: bool) -> None:
-    """Refuse now what a worker would refuse tonight. A worker elsewhere may reach what this machine cannot."""
+    """Refuse now what the run would refuse later. Files that a remote pool may still reach only get a warning."""
     try:
         kind_of(spec).plan(spec)
     except (BadInput, StoreError) as error:
@@ -139,13 +139,13 @@ def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, parameter: d
     if "://" not in spec.store or spec.store.startswith("file://"):
         logger.warning(
             'The store %s is a folder on this machine, but jobs of the pool "%s" may run elsewhere. Unless every '
-            "worker mounts it, a job that moves starts from zero. Use --store s3://...",
+            "pool worker mounts it, a job that moves starts from zero. Use --store s3://...",
             spec.store,
             pool.name,
         )
     inputs = {key: value for key, value in parameter.items() if key != "store" and key not in supplies.code_files(spec)}
     for path in sorted(set(_local_paths(inputs))):
-        logger.warning("%s is on this machine. Workers need it at the same path, or name a URL in its place.", path)
+        logger.warning("%s is on this machine. Put it at the same path on each pool worker, or name a URL.", path)
 
 
 def _local_paths(value: Any) -> Iterator[str]:
@@ -166,7 +166,7 @@ def _without_gpu(pool: WorkPool, variables: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _apply_rescue(client: SyncPrefectClient, pool: WorkPool, options: Options, windows: recovery.Windows) -> Deployed:
-    """One for each pool. It needs an image with stepsafe, and takes that of the first job that names one."""
+    """Deploy the pool's rescue flow. It needs an image with stepsafe, and uses that of the first job that names one."""
     found = _read(client, f"{rescue.rescue.name}/{pool.name}")
     kept = (found.job_variables or {}) if found else {}
     offered = {name: value for name, value in options.job_variables.items() if name.startswith(("image", "namespace"))}

@@ -24,7 +24,7 @@ _ANY_RUN = {"prefect.resource.id": "prefect.flow-run.*"}
 _TAGGED = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
 _CRASHED = "prefect.flow-run.Crashed"
 _ANYTHING = "prefect.flow-run.*"
-# Not "status code: -9." or "status code -15.", which is how a worker reports a preemption.
+# Not "status code: -9." or "status code -15.", which is how a pool worker reports a preemption.
 _NOT_KILLED = "!*status code* -[19][5.]*"
 
 
@@ -33,7 +33,8 @@ class Windows:
     silence: int
     """Seconds without a heartbeat before a run counts as crashed."""
     restart: int
-    """Seconds from a crash to its restart. An immediate one races with the worker's own report, and starts two."""
+    """Seconds from a crash to its restart. A restart at once would race with the pool worker's own report of the
+    crash, and the run would start twice."""
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -79,10 +80,10 @@ def recovery_automations(windows: Windows) -> list[AutomationCore]:
 
 
 def _give_up(habit: str, event: str, times: int, match: dict[str, str]) -> AutomationCore:
-    """A run's count rises only when it reaches Running, so crashes that share a count had no start between them."""
+    """Counts crashes with the same run count. It rises only when a run reaches Running, so none of them started."""
     message = (
         f"The run {event} {times} times in a row before its flow could start, so it is no longer restarted. "
-        "Its Crashed states and the worker's log give the cause, such as a wrong image. Mend that, then press Retry."
+        "Its Crashed states and the pool worker's log give the cause, such as a wrong image. Mend it and press Retry."
     )
     return _automation(
         f"give up on a run that {habit}",

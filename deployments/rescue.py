@@ -27,7 +27,7 @@ def rescue(pool: str, overdue_seconds: int, pending_seconds: int) -> int:
     Args:
         pool: The work pool whose runs to look at.
         overdue_seconds: How long a run may be Crashed, or silent, before the automations count as having missed it.
-        pending_seconds: How long a run may be Pending before its worker counts as lost.
+        pending_seconds: How long a run may be Pending before its pool worker counts as lost.
     """
     rescued = 0
     with get_client(sync_client=True) as client:

@@ -37,7 +37,7 @@ _ALWAYS: Settings = {
     # Leases in memory are lost in a restart, and with them the slots of healthy runs.
     "server.concurrency.lease_storage": "prefect.server.concurrency.lease_storage.filesystem",
 }
-# It only records one run. Automations in its database belong to the server that `stepsafe up` starts.
+# An embedded server only records one run. It must not fire the automations that `stepsafe up` keeps in its database.
 _EMBEDDED: Settings = {"server.services.triggers.enabled": False, "server.register_blocks_on_start": False}
 
 

@@ -1,4 +1,4 @@
-"""`stepsafe up`: a server, a work pool and a worker, all in this process."""
+"""`stepsafe up`: a server, a work pool and a pool worker, all in this process."""
 
 from __future__ import annotations
 
@@ -66,7 +66,7 @@ async def _work(on_ready: Callable[[], None]) -> None:
 
 
 async def _stop_flows() -> None:
-    """A worker that stops kills its flows. Told first, they save and report Crashed while the server can hear it."""
+    """Signal the flows before the pool worker kills them, so that they save and report Crashed to a live server."""
     flows = psutil.Process().children()
     for flow in flows:
         with suppress(psutil.Error):

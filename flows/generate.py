@@ -68,7 +68,7 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
 
 
 def _run_for(deployment: str, share: Share) -> FlowRun:
-    """A restarted parent keeps its id, so the key finds the run that it started before."""
+    """Start this share's flow run. After a restart of the parent, the idempotency key finds the one started before."""
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
@@ -129,5 +129,5 @@ def generate(job: GenerateJob, share: Share | None = None) -> FlowResult:
 
 def _run_or_spread(spec: GenerateJob, runner: Runner) -> Outcome:
     deployment, workers = os.environ.get("STEPSAFE_WORKER_DEPLOYMENT"), spec.resources.workers
-    # This run has been given no GPU, even if its parameters now ask for one worker.
+    # A run with that variable has no GPU, so it hands the work on even if its parameters now ask for one worker.
     return run_generation(spec, runner, partial(spread, deployment, workers, runner) if deployment else None)

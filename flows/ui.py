@@ -168,7 +168,7 @@ class LiveView:
 
     def _update(self, client: SyncPrefectClient, last: bool) -> None:
         run = client.read_flow_run(self._run.id)
-        # A worker delivers Cancel as a signal, but `stepsafe run` has no worker, and one may have died.
+        # A pool worker delivers Cancel as a signal. But `stepsafe run` has none, and it may have died.
         if run.state is not None and (run.state.is_cancelling() or run.state.is_cancelled()):
             self._on_cancel()
         if run.run_count != self._run.run_count:

@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 
 def up(*, port: int = 4200, database: str | None = None) -> None:
-    """Start a Prefect server, the work pool "stepsafe" and a worker on this machine, until Ctrl-C.
+    """Start a Prefect server, the work pool "stepsafe" and a pool worker on this machine, until Ctrl-C.
 
     Example: `stepsafe up --database postgresql://me@localhost/prefect`
 
@@ -69,7 +69,7 @@ def deploy(
         timezone: The zone of the schedule (default: UTC), and of a `budget.stop_at` that names none.
         run: Also start a run now.
         notify: A notification block, told when a run has failed for good.
-        credentials: A block with the store's credentials. Default: the worker's environment.
+        credentials: A block with the store's credentials. Default: the pool worker's environment.
         secret: VARIABLE=BLOCK: give a Secret block's value to the process that does the work.
         image: The container image, on a Docker or Kubernetes pool.
         job_variable: NAME=VALUE: set a variable of the pool's template. `env.NAME=VALUE` sets an environment variable.

@@ -107,7 +107,10 @@ def _row(fault: Struck) -> str:
 
 
 class Leg:
-    """Runs on a thread, so that the drill can go on while this leg's child is frozen."""
+    """The job's real tasks, from where it stands to its end or the next fault.
+
+    A leg runs on a thread, so that the drill can go on while its child is frozen.
+    """
 
     def __init__(
         self, spec: JobSpec, trace: Trace, start: int, end: int | None, fault: Fault | None, frozen: Leg | None
@@ -285,7 +288,7 @@ class _Trial:
             self._take_stock(fault, strike["step"])
 
     def _start(self, total: int | None, fault: Fault | None, frozen: Leg | None) -> Leg:
-        # A budget shortens a job and leaves its schedule as it is. It counts damaged steps as done, so they are added.
+        # `--steps` is a budget, which keeps the job's schedule. A budget counts damaged steps as spent, so add those.
         budget = BudgetSpec(max_steps=None if self._limit is None else self._limit + self._damaged_steps)
         spec = self._spec.model_copy(update={"budget": budget})
         trace = Trace(self._traces.with_suffix(f".{len(self._legs)}.jsonl"))
@@ -321,7 +324,7 @@ class _Trial:
         ]
 
     def differs_from(self, reference: _Trial, report: DrillReport) -> bool:
-        """If so, the report is told where and how."""
+        """Whether this trial ended otherwise than the reference. If so, the differences go into the report."""
         from stepsafe.tasks.drill.comparison import compare, first_differing_latents  # these need torch
 
         report.differences = [f"{each.name}: {each.how}" for each in compare(reference.job, self.job)]

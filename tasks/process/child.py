@@ -36,7 +36,10 @@ _STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 @contextmanager
 def starting_up() -> Iterator[None]:
-    """Spare the collector from walking them now, later and at exit, which is about a quarter of a short run's time."""
+    """Keep the garbage collector off the millions of lasting objects that importing torch or Prefect makes.
+
+    Walking them would take about a quarter of a short run's time.
+    """
     gc.disable()
     try:
         yield
@@ -106,7 +109,7 @@ def _explained(error: BaseException) -> StepsafeError:
 
 
 def _imported(name: str) -> Any:
-    # Not once there may be tensors: a frozen cycle of them would never be freed.
+    # Once torch is imported there may be tensors in cycles, and `starting_up` would keep those from being freed.
     with nullcontext() if "torch" in sys.modules else starting_up():
         return pkgutil.resolve_name(name)
 

@@ -72,7 +72,7 @@ class ChildProcess:
         self._deliver(Channel.hang_up)
 
     def kill(self) -> None:
-        """A launcher's ranks are in sessions of their own, so walk the tree."""
+        """Kill it and all its descendants. A launcher's ranks are in sessions of their own, so no group holds them."""
         if self.exited.is_set():
             return
         with suppress(psutil.Error):
@@ -207,7 +207,7 @@ class Supervisor:
         if event["type"] == "exit":
             raise stopped_by_signal() if self._interrupted else self._death(event["status"])
         if event["type"] == "gone":
-            # Not left to the launcher: after its SIGTERM the other ranks would report a pause, and nothing would retry.
+            # Kill the other ranks now. After the launcher's SIGTERM they would report a pause, and nothing would retry.
             child.kill()
             self._stop()
             raise stopped_by_signal() if self._interrupted else AttemptFailed(f"rank {event['rank']} died")
@@ -269,7 +269,7 @@ class Supervisor:
             except queue.Empty:
                 if not child.exited.is_set():
                     continue
-                event = {"type": "exit", "status": None}  # an interruption took the real one
+                event = {"type": "exit", "status": None}  # a KeyboardInterrupt lost the real event
             if event["type"] == "exit":
                 self._child = None
                 yield event
@@ -294,7 +294,7 @@ class Supervisor:
 
     def _death(self, status: int | None) -> StepsafeError:
         if status in (-signal.SIGTERM, -signal.SIGINT):
-            return stopped_by_signal()  # it arrived before the child had its handlers
+            return stopped_by_signal()  # the signal came before the child had its handlers
         if status == -signal.SIGKILL:
             return AttemptFailed("the child process was killed (SIGKILL), by a person or for lack of memory")
         if status is not None and status < 0:

@@ -68,7 +68,7 @@ def find_checkpoint(source: Source, step: int | None = None) -> Foreign:
 
 
 def _readable(candidates: list[tuple[int | None, Source]], step: int | None, problems: list[str]) -> Iterator[Foreign]:
-    """Highest first, reading no more than it takes to know that."""
+    """The checkpoints that can be read, highest step first. Each is read only when it is asked for."""
 
     def try_reading(number: int | None, source: Source, earlier: Source | None = None) -> list[Foreign]:
         try:
@@ -141,7 +141,7 @@ def _is_orbax(source: Source) -> bool:
 
 
 def _has_marker(folder: Source) -> bool:
-    """A Trainer's output folder has trainer_state.json too, above its checkpoints."""
+    """Whether the folder is one checkpoint. trainer_state.json is no sign of that: a Trainer's output folder has it."""
     own = ("_METADATA", "_CHECKPOINT_METADATA", "random_states_0.pkl", "optimizer.bin", "optimizer.pt")
     return any(name in folder.children for name in own)
 

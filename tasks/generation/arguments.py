@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import io
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,12 +15,14 @@ from PIL import Image, ImageOps
 
 from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.tasks import media
+from stepsafe.tasks.generation.loading import locate, pipeline_class, unloaded
 from stepsafe.tasks.generation.plan import Batch
 from stepsafe.tasks.inputs.fetch import read_file
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.specs.rows import is_input_file, is_text
 
 LARGEST_INPUT = 1 << 30
+_SETTING = re.compile(r"(^|_)((re)?scale|strength|height|width|fps)$|^(guidance|cfg|num_frames|frame_rate|clip_skip)$")
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,15 @@ class Parameters:
                 raise BadInput(f"{self.owner} takes no prompts. Use count in their place, or another model.")
             hint = suggestion(name, self.defaults) or f" It takes: {', '.join(self.defaults)}."
             notes = " To keep a column of notes in a prompt file, start its heading with #."
-            raise BadInput(f'{self.owner} has no argument "{name}".{hint}{notes if "Did" not in hint else ""}')
+            raise BadInput(f'{self.owner} has no argument "{name}".{hint}{notes}')
+
+    def is_note(self, name: str) -> bool:
+        """Whether a column only describes its prompt. To ignore a misspelt or unsupported argument would be wrong."""
+        if self.takes_any or name in self.defaults or is_text(name) or is_input_file(name) or _SETTING.search(name):
+            return False
+        # "prompt_id" is about the prompt, and no slip for "prompt" or "prompt_2".
+        others = [known for known in self.defaults if not name.startswith(known.removesuffix("_2") + "_")]
+        return not difflib.get_close_matches(name, others, cutoff=0.8)
 
     def check(self, given: Collection[str]) -> None:
         """`given` names every argument that the job or any of its rows sets."""
@@ -66,6 +78,13 @@ class Parameters:
     def default_steps(self) -> int | None:
         steps = self.defaults.get("num_inference_steps")
         return steps if isinstance(steps, int) else None
+
+
+def note_columns(document: dict[str, Any], pins: dict[str, Any], names: list[str]) -> list[str]:
+    """Returns the names that are notes to the job's pipeline. Runs in the child, and loads no weights."""
+    spec = GenerateJob.model_validate(document)
+    source = locate(spec, pins)
+    return list(filter(Parameters.of(unloaded(pipeline_class(spec, source), source)).is_note, names))
 
 
 def call_arguments(spec: GenerateJob, batch: Batch, parameters: Parameters) -> dict[str, Any]:

@@ -8,31 +8,30 @@ from contextlib import suppress
 from typing import Any
 
 from stepsafe.storage.attempts import set_goal
-from stepsafe.storage.errors import JobChanged, JobFailed, Paused, StoreError
+from stepsafe.storage.errors import JobChanged, JobFailed, Paused, StoreError, some
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import done_batches
 from stepsafe.tasks.generation.lanes import Lanes, Share, child_spec
 from stepsafe.tasks.generation.outputs import CONTACT_SHEET, Outputs
-from stepsafe.tasks.generation.plan import FAILURES, Batch, Item, Plan, into_batches, items_of
+from stepsafe.tasks.generation.plan import FAILURES, NOTE_COLUMNS, Batch, Item, Plan, items_of
 from stepsafe.tasks.process.runner import Outcome, Runner
 from stepsafe.tasks.specs.generate import GenerateJob
 
 logger = logging.getLogger(__name__)
 
 Spread = Callable[[Job, Sequence[Batch], Outputs], str]
-"""Has other flow runs do the pending batches, and returns when they have ended, with why if one failed."""
+"""Hands the pending batches to workers and waits for them. Returns the cause if one failed."""
 
 _TILING = "vae_tiling"
 _MOST_FAILURES_SHOWN = 20
 
 
 def plan_generation(spec: GenerateJob) -> dict[str, Any]:
-    """What would run. Loads no model and writes nothing."""
-    job, items = Job(spec.url), items_of(spec)
-    batches, done = into_batches(items, spec.batch_size), set()
-    if job.check("generate", spec.definition()) is not None:
-        plan = Plan.stored(job)
-        batches, done = plan.amended_batches(plan.amendment(job, items, spec.batch_size)), set(done_batches(job))
+    """Returns what would run. Loads no model and writes nothing."""
+    job = Job(spec.url)
+    exists = job.check("generate", spec.definition()) is not None
+    plan, done = (Plan.stored(job), set(done_batches(job))) if exists else (Plan(), set())
+    batches = plan.amended_batches(plan.amendment(job, items_of(spec, plan), spec.batch_size))
     planned = [
         {**item, "batch": batch.number, "done": batch.stream in done} for batch in batches for item in batch.items
     ]
@@ -92,15 +91,17 @@ def run_share(spec: GenerateJob, runner: Runner, share: Share) -> Outcome:
 
 def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tuple[list[Batch], Outputs, list[str]]:
     """Everything that can refuse the job comes before the first write."""
-    items = items_of(spec)
     identity = job.check("generate", spec.definition())
     plan = Plan.stored(job) if identity else Plan()
+    items = items_of(spec, plan)
+    if new_notes := _new_note_columns(spec, runner, plan, items, identity.resolved if identity else {}):
+        items = [_without(new_notes, item) for item in items]
     amendment = plan.amendment(job, items, spec.batch_size)
     if identity is not None:
         _check_tiling(spec, job)
         outputs = Outputs(job)
         outputs.refresh()
-        if not amendment and all(batch.stream in outputs.rows for batch in plan.batches.values()):
+        if not (amendment or new_notes) and all(batch.stream in outputs.rows for batch in plan.batches.values()):
             return list(plan.batches.values()), outputs, []
     job.probe()
     resolved = runner.supervisor().call(
@@ -112,6 +113,8 @@ def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tu
     devices = [] if is_spread else _devices(spec, runner)
     job.identify("generate", spec.definition(), lambda: resolved)
     job.records.put(_TILING, spec.vae_tiling)
+    if new_notes:
+        job.records.put(NOTE_COLUMNS, [*plan.note_columns, *new_notes])
     while amendment and not plan.amend(job, amendment):
         plan = Plan.stored(job)
         amendment = plan.amendment(job, items, spec.batch_size)
@@ -120,6 +123,26 @@ def _prepare(spec: GenerateJob, job: Job, runner: Runner, is_spread: bool) -> tu
     asked = (batch.steps_asked(spec, job) for batch in batches if batch.stream not in outputs.rows)
     set_goal(job, sum(outputs.steps.values()) + sum(asked), len(batches))
     return batches, outputs, devices
+
+
+def _new_note_columns(spec: GenerateJob, runner: Runner, plan: Plan, items: list[Item], pins: Any) -> list[str]:
+    """Returns the prompt file's columns that the plan has not seen yet and the pipeline does not take."""
+    planned = {name for batch in plan.batches.values() for name in batch.items[0].get("arguments", ())}
+    columns = {name for item in items for name in item.get("arguments", ())} - planned
+    if not columns or spec.builder or not isinstance(spec.prompts, str):
+        return []
+    notes: list[str] = runner.supervisor().call(
+        "stepsafe.tasks.generation.arguments:note_columns", document=child_spec(spec), pins=pins, names=sorted(columns)
+    )
+    if notes:
+        logger.warning("The pipeline has no such arguments, so these columns are taken for notes: %s.", some(notes))
+    return notes
+
+
+def _without(notes: list[str], item: Item) -> Item:
+    rest = dict(item)
+    arguments = {name: value for name, value in rest.pop("arguments", {}).items() if name not in notes}
+    return {**rest, "arguments": arguments} if arguments else rest
 
 
 def _devices(spec: GenerateJob, runner: Runner) -> list[str]:

@@ -1,23 +1,30 @@
-"""Which items a job has, and which share a batch. A batch's size changes low bits, so a planned batch never changes."""
+"""A job's items and their batches. A batch's size affects the low bits of its outputs, so batches are fixed."""
 
 from __future__ import annotations
 
 import json
+import logging
 import shlex
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from stepsafe.storage.errors import JobChanged, some_lines
+from stepsafe.storage.errors import BadInput, JobChanged, some, some_lines
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import batch_stream, done_batches
+from stepsafe.tasks.inputs.text import as_western
+from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.specs.rows import read_prompts
+
+logger = logging.getLogger(__name__)
 
 Item = dict[str, Any]
 """index, prompt and seed; then negative_prompt, steps and arguments where its row gives them."""
 
 FAILURES = "failed"
+NOTE_COLUMNS = "note_columns"
+MOST_CHARACTERS = 500_000_000
 _PLAN = "plan"
 _RECORD_BYTES = 4 << 20
 
@@ -36,16 +43,57 @@ class Batch:
         return f"item{'s' * (len(self.items) > 1)} {', '.join(str(item['index']) for item in self.items)}"
 
     def steps_asked(self, spec: GenerateJob, job: Job) -> int:
-        """1 where only the loaded pipeline knows: its first step corrects the job's total."""
+        """Returns 1 if only the loaded pipeline knows the number. Its first step then corrects the job's total."""
         return int(self.items[0].get("steps") or spec.steps or job.require().resolved.get("steps") or 1)
 
 
-def items_of(spec: GenerateJob) -> list[Item]:
+def items_of(spec: GenerateJob, plan: Plan | None = None) -> list[Item]:
+    """Returns the items that the spec asks for. One that `plan` holds as release 0.1 misread it stays as planned."""
+    plan = plan or Plan()
+    planned = {item["index"]: item for batch in plan.batches.values() for item in batch.items}
+
+    def is_planned(index: int, prompt: str) -> bool:
+        return index in planned and planned[index]["prompt"] in (prompt, as_western(prompt))
+
     rows: Iterable[str | dict[str, Any]]
-    rows = read_prompts(spec.prompts) if isinstance(spec.prompts, str) else spec.prompts or [{}] * (spec.count or 0)
-    return [
-        _item(spec, index, {"prompt": row} if isinstance(row, str) else dict(row)) for index, row in enumerate(rows)
-    ]
+    if isinstance(spec.prompts, str):
+        rows = read_prompts(spec.prompts, plan.note_columns, is_planned)
+    else:
+        rows = spec.prompts or [{}] * (spec.count or 0)
+    items, garbled = [], []
+    for index, row in enumerate(rows):
+        row = {"prompt": row} if isinstance(row, str) else row
+        item = _item(spec, index, dict(row))
+        if planned.get(index, item) != item and planned[index] == _item(spec, index, _garbled(spec, row)):
+            item = planned[index]
+            garbled.append(index)
+        items.append(item)
+    if garbled:
+        logger.warning(
+            f"The prompts now read differently. These items were planned with Cyrillic text garbled as Windows-1252: "
+            f"{some(garbled)}. {GOES_ON_AS_BEGUN}"
+        )
+    _check_size(item for item in items if item["index"] not in planned)
+    return items
+
+
+def _garbled(spec: GenerateJob, row: dict[str, Any]) -> dict[str, Any]:
+    """The folder of a prompt file starts each relative path in it, but was not read from it, so it is left alone."""
+    folder = spec.prompts.rpartition("/")[0] + "/" if isinstance(spec.prompts, str) else ""
+    text = as_western(json.dumps(row, ensure_ascii=False)).replace(f'"{as_western(folder)}', f'"{folder}')
+    try:
+        return dict(json.loads(text))
+    except ValueError:  # a character that Windows-1251 does not have
+        return row
+
+
+def _check_size(items: Iterable[Item]) -> None:
+    """Each item stores its own copy of the job's prompts, so a long one with a high count would fill the memory."""
+    if sum(len(item["prompt"] or "") + len(item.get("negative_prompt", "")) for item in items) > MOST_CHARACTERS:
+        raise BadInput(
+            f"The prompts of all items together may have {MOST_CHARACTERS:,} characters. "
+            "Shorten them, or split the job."
+        )
 
 
 def _item(spec: GenerateJob, index: int, row: dict[str, Any]) -> Item:
@@ -62,7 +110,7 @@ def _item(spec: GenerateJob, index: int, row: dict[str, Any]) -> Item:
 
 
 def into_batches(items: Iterable[Item], size: int, first_number: int = 0) -> list[Batch]:
-    """In order of their first items. Having no negative prompt counts as an argument: it is not an empty one."""
+    """Groups items that one pipeline call can make. No negative prompt is not the same as an empty one."""
     batches: list[Batch] = []
     filling: dict[Any, Batch] = {}
     for item in items:
@@ -82,16 +130,18 @@ class Plan:
     batches: dict[int, Batch] = field(default_factory=dict)
     records: int = 0
     next_number: int = 0
+    note_columns: list[str] = field(default_factory=list)
+    """Columns of the prompt file that are no arguments of the pipeline, and so are left out of the items."""
 
     @classmethod
     def stored(cls, job: Job) -> Plan:
-        plan = cls()
+        plan = cls(note_columns=job.records.get(NOTE_COLUMNS) or [])
         for name in job.records.list(_PLAN):
             plan._apply(job.records.get(f"{_PLAN}/{name}"))
         return plan
 
     def amendment(self, job: Job, items: Sequence[Item], size: int) -> Amendment:
-        """What it takes to cover these items. Only the rows of a batch that failed may have changed."""
+        """Returns the batches to withdraw and to add. Raises JobChanged if a row changed whose batch has not failed."""
         changed = [batch for batch in self.batches.values() if any(_differs(old, items) for old in batch.items)]
         if changed:
             mendable = set(job.records.list(FAILURES)) - set(done_batches(job))
@@ -110,7 +160,7 @@ class Plan:
         ]
 
     def amend(self, job: Job, amendment: Amendment) -> bool:
-        """False if another run got there first. Any prefix of the records is a sound plan."""
+        """Returns False if another run added a record first. A kill between two records leaves a valid plan."""
         for number, batches in enumerate(_in_records(amendment.added)):
             record = {"withdrawn": [] if number else sorted(amendment.withdrawn), "batches": batches}
             if not job.records.create(f"{_PLAN}/{self.records:06d}", record):
@@ -179,19 +229,19 @@ class Assignment:
     batch: Batch
     label: str
     steps_asked: int
-    """By this batch."""
+    """Steps that this batch asks for."""
     batches: int
     steps_done: int
-    """In the job's finished batches."""
+    """Steps in the job's finished batches."""
     steps_before: int
-    """In those that had finished before this run began."""
+    """Steps in the batches that had finished before this run began."""
     steps_planned: int
-    """Asked for by all the others."""
+    """Steps that the remaining batches ask for."""
     max_steps: int | None
     deadline: float | None
 
     def goal_if(self, steps_taken: int | None) -> int:
-        """The job's total. A loop can take more or fewer steps than asked, and the other batches will do the same."""
+        """Returns the job's total steps if every batch takes as many more or fewer than asked as this one does."""
         return self.steps_before + round(self.steps_planned * (steps_taken or self.steps_asked) / self.steps_asked)
 
     def to_json(self) -> dict[str, Any]:

@@ -62,6 +62,11 @@ def warn_unless_unicode(encodings: Mapping[str, str]) -> None:
             logger.warning("Not Unicode, so read as %s: %s. If that is wrong, save as UTF-8.", name, some(files))
 
 
+def as_western(text: str) -> str:
+    """Returns Windows-1251 text garbled as release 0.1 read it, which its half-done jobs still need."""
+    return text.encode("cp1251", "backslashreplace").decode("cp1252", "replace")
+
+
 def filled_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
 

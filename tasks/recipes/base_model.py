@@ -37,7 +37,7 @@ class BaseModel:
 
     @classmethod
     def of(cls, job: Job, source: str, revision: str | None) -> Self:
-        """As the job pinned it, unless a fork has asked for another."""
+        """Returns the model that the job pinned, unless the parameters now name another."""
         pinned = job.require().resolved.get("model") or {}
         asked_the_same = (pinned.get("source"), pinned.get("revision")) == (source, revision)
         return cls.at(pinned) if asked_the_same else cls(source, revision)

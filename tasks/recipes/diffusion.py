@@ -25,7 +25,7 @@ from stepsafe.tasks.recipes.fit import (
     sample_generators,
     seeded,
 )
-from stepsafe.tasks.recipes.images import MODES, ImageFiles, ImageFolder
+from stepsafe.tasks.recipes.images import FOLDER_RULES, MODES, ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import DiffusionParameters
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.transfer.export import newest_weights, unet_from
@@ -37,19 +37,25 @@ _SAMPLES_AT_ONCE = 32
 def resolve(parameters: dict[str, Any]) -> dict[str, Any]:
     settings = DiffusionParameters(**parameters)
     resolved: dict[str, Any] = {"model": BaseModel.pin(settings.model, settings.revision)} if settings.model else {}
-    return resolved | ({"classes": ImageFiles(settings.data).classes()} if settings.class_conditional else {})
+    return (
+        FOLDER_RULES
+        | resolved
+        | ({"classes": ImageFiles(settings.data).classes()} if settings.class_conditional else {})
+    )
 
 
 def prepare(url: str, parameters: dict[str, Any]) -> None:
     settings = DiffusionParameters(**parameters)
-    ImageFiles(settings.data)
+    ImageFiles.of(Job(url), settings)
     if settings.model:
         BaseModel.of(Job(url), settings.model, settings.revision).download()
 
 
 def train(run: Run, **parameters: Any) -> None:
     settings = DiffusionParameters(**parameters)
-    files = ImageFiles(settings.data)
+    files = ImageFiles.of(run.job, settings)
+    if run.rank == 0:
+        files.report(settings)
     classes = (run.job.require().resolved.get("classes") or files.classes()) if settings.class_conditional else []
     with seeded(run.seed):
         unet, scheduler = _build(run.job, settings, len(classes))

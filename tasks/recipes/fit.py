@@ -164,7 +164,7 @@ def fit(
 
 
 def _exchanging_gradients(model: torch.nn.Module, now: bool) -> AbstractContextManager[Any]:
-    """DDP need only send the sum of a step's gradients."""
+    """Keeps DDP from exchanging gradients until a step's last batch, since only their sum is needed."""
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not now else nullcontext()
 
 

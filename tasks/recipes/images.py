@@ -26,8 +26,18 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import AttemptFailed, BadInput, StoreUnavailable, some
 from stepsafe.storage.format.sealed import digest, json_digest
+from stepsafe.storage.job import Job
 from stepsafe.tasks.inputs.fetch import Source, cache_folder, source_at
-from stepsafe.tasks.inputs.text import LineProblem, Rows, decode, json_lines, read_table, warn_unless_unicode
+from stepsafe.tasks.inputs.text import (
+    LineProblem,
+    Rows,
+    as_western,
+    decode,
+    json_lines,
+    read_table,
+    warn_unless_unicode,
+)
+from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN
 from stepsafe.tasks.specs.train import RecipeParameters, no_data_at
 
 _THREADS = 8
@@ -35,6 +45,11 @@ _UNREADABLE = (FileNotFoundError, zipfile.BadZipFile, zlib.error, RuntimeError) 
 
 logger = logging.getLogger(__name__)
 
+FOLDER_RULES = {"folder_rules": 2}
+"""Goes into a new job's resolved settings. A job without it was begun by release 0.1."""
+
+_MOST_REPEATS = 1000
+_CAPTION_SUFFIXES = (".txt", ".caption", ".tags")
 _TABLES = ("metadata.jsonl", "metadata.csv")
 _EXAMPLE = '{"file_name": "a.jpg", "text": "..."}'
 _FILE_COLUMNS = ("filename", "file", "image", "path", "imagepath")
@@ -180,10 +195,14 @@ def _list_zip(url: str, cache: Path) -> dict[str, Source]:
     return {name.removeprefix(prefix): Source.of(archive, info, cache) for name, info in entries.items()}
 
 
-def read_captions(folder: DataFolder, images: list[str], default: str | None) -> dict[str, str]:
-    """A table's row comes first, then a .txt, then the default."""
+def read_captions(folder: DataFolder, images: list[str], default: str | None, old_rules: bool) -> dict[str, str]:
+    """Takes each caption from a table, else from a file beside the image, else from the default.
+
+    With `old_rules`, Windows-1251 is read as Windows-1252, and the default comes before any file but a .txt.
+    """
     tables = [name for name in folder.names if posixpath.basename(name).lower() in _TABLES]
-    texts = {_key(name): name for name in folder.names if name.lower().endswith(".txt")}
+    suffixes = (".txt",) if old_rules and default is not None else _CAPTION_SUFFIXES
+    texts = {_key(name): name for name in folder.names if name.lower().endswith(suffixes)}
     beside = {image: _text_beside(image, texts) for image in images}
     folder.take([*tables, *filter(None, beside.values())])
     encodings: dict[str, str] = {}
@@ -193,7 +212,7 @@ def read_captions(folder: DataFolder, images: list[str], default: str | None) ->
             text, encodings[folder.locate(name)] = decode(folder.read(name))
         except LineProblem as problem:
             raise BadInput(f"{folder.locate(name)}, {problem}") from None
-        return text
+        return as_western(text) if old_rules and encodings[folder.locate(name)] == "cp1251" else text
 
     listed = _from_tables(folder, {table: read(table) for table in tables}, images)
     captions = {}
@@ -201,22 +220,24 @@ def read_captions(folder: DataFolder, images: list[str], default: str | None) ->
         caption = listed.get(image) or (_tidy(read(text)) if (text := beside[image]) else None) or default
         if caption is not None:
             captions[image] = caption
-    warn_unless_unicode(encodings)
+    if not old_rules:
+        warn_unless_unicode(encodings)
     if uncaptioned := [image for image in images if image not in captions]:
         raise BadInput(
             f"These images in {folder.url} have no caption: {some(uncaptioned)}. Give `prompt` for all of them, "
-            "a row for each in metadata.jsonl or metadata.csv, or a .txt beside each."
+            "a row for each in metadata.jsonl or metadata.csv, or a .txt or .caption beside each."
         )
     return captions
 
 
 def _key(name: str) -> str:
-    """Names as another system spells them: macOS splits accents, and Windows ignores case and uses backslashes."""
+    """Returns a form in which all systems' spellings of a name are equal, whatever their accents, case or slashes."""
     return unicodedata.normalize("NFC", posixpath.normpath(name.strip().replace("\\", "/"))).casefold()
 
 
 def _text_beside(image: str, texts: dict[str, str]) -> str | None:
-    return texts.get(_key(f"{posixpath.splitext(image)[0]}.txt")) or texts.get(_key(f"{image}.txt"))
+    names = (_key(stem + suffix) for suffix in _CAPTION_SUFFIXES for stem in (posixpath.splitext(image)[0], image))
+    return next((texts[name] for name in names if name in texts), None)
 
 
 def _tidy(caption: str) -> str:
@@ -278,14 +299,58 @@ def _csv_rows(text: str) -> Rows:
 
 
 class ImageFiles:
-    """Every image below a folder. Making one checks that each can be read."""
+    """Every image below a folder, masks aside. Making one checks that each can be read.
 
-    def __init__(self, url: str) -> None:
-        self.folder = DataFolder(url)
-        self.names = [name for name in self.folder.names if name.lower().endswith(SUFFIXES)]
+    `old_rules` reads the folder as release 0.1 did, masks included, and warns where that makes a difference.
+    """
+
+    def __init__(self, url: str, old_rules: bool = False) -> None:
+        self.folder, self._old_rules = DataFolder(url), old_rules
+        found = [name for name in self.folder.names if name.lower().endswith(SUFFIXES)]
+        hashes = self.folder.take(found, check=self._decode)
+        stems = {_key(posixpath.splitext(name)[0]) for name in found}
+        self._masks = [name for name in found if self._is_mask(name, stems)]
+        left_out = set() if old_rules else set(self._masks)
+        self.hashes = {name: content for name, content in hashes.items() if name not in left_out}
+        self.names = list(self.hashes)
         if not self.names:
             raise BadInput(f"{url} holds no images. These are looked for, at any depth: {' '.join(SUFFIXES[:10])}.")
-        self.hashes = self.folder.take(self.names, check=self._decode)
+
+    @classmethod
+    def of(cls, job: Job, settings: RecipeParameters) -> ImageFiles:
+        """Reads the folder by the rules that the job began with."""
+        resolved = job.require().resolved
+        return cls(settings.data, old_rules=not FOLDER_RULES.keys() <= resolved.keys())
+
+    def _is_mask(self, name: str, stems: set[str]) -> bool:
+        """OneTrainer's names are enough. Others may be a photo of a mask, so they also need an image and no colour."""
+        stem = _key(posixpath.splitext(name)[0])
+        if stem.endswith(("-masklabel", "-condlabel")):
+            return True
+        bare = re.sub(r"[-_.]mask$", "", stem)
+        owners = {bare, *(re.sub(r"(?<![^/])masks?/", folder, bare) for folder in ("", "images/", "image/", "img/"))}
+        if not (owners - {stem}) & stems:
+            return False
+        return not self.open(name).convert("RGB").convert("HSV").getchannel("S").getbbox()
+
+    def report(self, settings: RecipeParameters) -> None:
+        """Warns of what other trainers would do differently with this folder."""
+        if self._masks and self._old_rules:
+            self._warn_of_old_rules("these masks are trained on as pictures", self._masks)
+        elif self._masks:
+            logger.warning("These are masks, and are left out. Each image is trained on whole: %s.", some(self._masks))
+        repeated = sorted({posixpath.dirname(name) for name in self.names if repeats_of(name) != 1})
+        if repeated and not settings.folder_repeats:
+            logger.warning(
+                "Each image is used once an epoch. If the numbers in these folders' names are repeats, "
+                "start a job with folder_repeats: true: %s.",
+                some(repeated),
+            )
+
+    def _warn_of_old_rules(self, what: str, names: list[str]) -> None:
+        logger.warning(
+            f"{self.folder.url} now reads differently. In this job {what}: {some(names)}. {GOES_ON_AS_BEGUN}"
+        )
 
     def open(self, name: str) -> Image.Image:
         return self._decode(name, self.folder.read(name))
@@ -301,13 +366,26 @@ class ImageFiles:
             raise BadInput(f"Cannot read {self.folder.locate(name)}: {reason}. Replace or remove it.") from None
 
     def classes(self) -> list[str]:
-        """The top-level subfolders, with numbers in numeric order."""
+        """Returns the top-level subfolders, with numbers in numeric order."""
         if loose := [name for name in self.names if "/" not in name]:
             raise BadInput(f"class_conditional needs each image in a subfolder for its class. Move {some(loose)}.")
         return sorted({class_of(name) for name in self.names}, key=_naturally)
 
     def captions(self, default: str | None) -> dict[str, str]:
-        return read_captions(self.folder, self.names, default)
+        captions = read_captions(self.folder, self.names, default, self._old_rules)
+        if self._old_rules:
+            try:
+                now = read_captions(self.folder, self.names, default, old_rules=False)
+            except BadInput:  # about a file or row that this job does not use
+                now = {}
+            if changed := [name for name in captions if captions[name] != now.get(name)]:
+                self._warn_of_old_rules("these images keep their garbled or default captions", changed)
+        return captions
+
+
+def repeats_of(name: str) -> int:
+    """Returns the number that starts the name of the image's folder, as in kohya's `5_fox`, or 1."""
+    return int(([1, *re.findall(r"(?<![^/])([0-9]+)_[^/]*/", name)])[-1])
 
 
 def class_of(name: str) -> str:
@@ -319,7 +397,7 @@ def _naturally(name: str) -> tuple[list[str | int], str]:
 
 
 class ImageFolder:
-    """Samples by file name. Run seeds the global generators for each, so they may be drawn from freely."""
+    """Samples by file name, with "//2" after it for a second repeat. Run seeds the global generators for each."""
 
     def __init__(
         self,
@@ -333,6 +411,9 @@ class ImageFolder:
         self._files, self._settings, self._side, self._mode = files, settings, side, MODES[channels]
         self._labels = {name: label for label, name in enumerate(classes)}
         self._captions = captions or {}
+        self._repeats = {name: repeats_of(name) if settings.folder_repeats else 1 for name in files.names}
+        if too_many := {posixpath.dirname(name) for name, count in self._repeats.items() if count > _MOST_REPEATS}:
+            raise BadInput(f"A folder may ask for {_MOST_REPEATS} repeats. Rename {some(sorted(too_many))}.")
         if classes and (new := [name for name in files.classes() if name not in self._labels]):
             raise BadInput(
                 f"{files.folder.url} has classes that this job did not start with: {some(new)}. "
@@ -341,11 +422,15 @@ class ImageFolder:
 
     def listing(self) -> dict[str, str]:
         return {
-            name: digest(f"{content} {self._captions[name]}".encode()) if self._captions else content
+            f"{name}//{turn}" if turn > 1 else name: (
+                digest(f"{content} {self._captions[name]}".encode()) if self._captions else content
+            )
             for name, content in self._files.hashes.items()
+            for turn in range(1, self._repeats[name] + 1)
         }
 
-    def __getitem__(self, name: str) -> dict[str, Any]:
+    def __getitem__(self, key: str) -> dict[str, Any]:
+        name = key if key in self._repeats else key.rpartition("//")[0]
         seed, across, down, flip = int(torch.randint(1 << 32, ())), *torch.rand(3).tolist()
         image = _converted(self._files.open(name), self._mode)
         if image.size != (self._side, self._side):

@@ -29,13 +29,13 @@ from stepsafe.tasks.recipes.fit import (
     sample_generators,
     seeded,
 )
-from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
+from stepsafe.tasks.recipes.images import FOLDER_RULES, ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import LoraParameters
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.transfer.export import DTYPES, newest_weights
 
 Embeddings = dict[str, torch.Tensor]
-"""By the names under which the pipeline takes them."""
+"""A prompt's embeddings, by the names of the pipeline's arguments."""
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class StableDiffusion:
     def predict(
         self, model: torch.nn.Module, latents: torch.Tensor, text: Embeddings, generators: list[torch.Generator]
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        """The model's answer to noised latents, and the right answer."""
+        """Adds noise to the latents, and returns the model's prediction and its target."""
         timesteps = draw_timesteps(generators, self._noising.config.num_train_timesteps).to(latents.device)
         noise = randn_tensor(latents.shape, generators, latents.device)
         noisy = self._noising.add_noise(latents, noise, timesteps)
@@ -153,12 +153,12 @@ FAMILIES: dict[str, type[StableDiffusion]] = {
 
 def resolve(parameters: dict[str, Any]) -> dict[str, Any]:
     settings = LoraParameters(**parameters)
-    return {"model": BaseModel.pin(settings.model, settings.revision)}
+    return {"model": BaseModel.pin(settings.model, settings.revision), **FOLDER_RULES}
 
 
 def prepare(url: str, parameters: dict[str, Any]) -> None:
     settings = LoraParameters(**parameters)
-    ImageFiles(settings.data).captions(settings.prompt)
+    ImageFiles.of(Job(url), settings).captions(settings.prompt)
     base = BaseModel.of(Job(url), settings.model, settings.revision)
     _family_of(base)
     base.download()
@@ -166,7 +166,9 @@ def prepare(url: str, parameters: dict[str, Any]) -> None:
 
 def train(run: Run, **parameters: Any) -> None:
     settings = LoraParameters(**parameters)
-    files = ImageFiles(settings.data)
+    files = ImageFiles.of(run.job, settings)
+    if run.rank == 0:
+        files.report(settings)
     captions = files.captions(settings.prompt)
     first_captions = list(dict.fromkeys(captions.values()))[:_DEFAULT_SAMPLES]
     prompts = settings.sample_prompts or first_captions
@@ -231,13 +233,13 @@ class _Texts:
 
     def __init__(self, base: BaseModel, settings: LoraParameters, device: torch.device) -> None:
         self._base, self._device, self._dtype = base, device, DTYPES[settings.precision]
-        # All that decides their low bits.
+        # The cache is keyed by everything that affects the embeddings' low bits.
         hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else torch.get_num_threads()
         conditions = [base.reference, settings.precision, device.type, hardware, torch.__version__]
         self._files = open_files(cached_assets_path("stepsafe", "embeddings") / json_digest(conditions))
 
     def fill(self, wanted: list[tuple[str, bool]]) -> None:
-        """Each is a prompt, and whether sampling will need its negative too."""
+        """Encodes what is not cached. Each entry is a prompt, and whether its negative is needed too."""
         cached = self._files.list()
         missing = [each for each in dict.fromkeys(wanted) if self._name(*each) not in cached]
         if not missing:

@@ -27,6 +27,8 @@ from stepsafe.storage.errors import suggestion
 from stepsafe.tasks.inputs.fetch import refuse_credentials
 from stepsafe.tasks.options import Budget, Saving, parse_duration, parse_overhead, parse_time_of_day
 
+GOES_ON_AS_BEGUN = "The job goes on as it began. For the new reading, give it a new name."
+
 
 def as_keyword(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
@@ -37,6 +39,11 @@ def as_list(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
+def is_mark(character: str) -> bool:
+    """Whether it is part of the letter before it, as an accent or a Devanagari vowel sign is. `\\w` misses these."""
+    return unicodedata.category(character).startswith("M") or character in "\u200c\u200d"
+
+
 def _name(value: Any) -> Any:
     if isinstance(value, int | datetime.date) and not isinstance(value, bool):
         value = str(value)
@@ -44,7 +51,8 @@ def _name(value: Any) -> Any:
         return value
     # macOS writes an accent as two characters. Both spellings must name one job.
     name = unicodedata.normalize("NFC", value).strip()
-    if not re.fullmatch(r"\w([\w .+-]{0,98}[\w+-])?", name):
+    letters = name[:1] + "".join("a" if is_mark(character) else character for character in name[1:])
+    if not re.fullmatch(r"\w([\w .+-]{0,98}[\w+-])?", letters):
         raise ValueError(
             f'"{value[:120]}" cannot name a folder in the store. '
             'Use up to 100 letters, digits, spaces, "_", "-", "+" and ".", starting with a letter or digit'
@@ -60,7 +68,7 @@ def _device(value: Any) -> str:
 
 
 def absolute_location(text: str, folder: str | Path = ".") -> str:
-    """A URL as it is, or a path with `~` expanded and made absolute against the folder."""
+    """Returns a URL as it is, or a path with `~` expanded and made absolute against the folder."""
     text = refuse_credentials(text.strip())
     if not text or "\0" in text:
         raise ValueError("a path or URL is needed here")
@@ -177,6 +185,10 @@ class JobSpec(Spec):
         default=3, ge=0, description="How often to try again after failures in a row that made no progress."
     )
     budget: BudgetSpec = Field(default_factory=BudgetSpec, description="When one run saves and pauses.")
+
+    def definition(self) -> dict[str, Any]:
+        """Returns what may not change between runs."""
+        raise NotImplementedError
 
     @property
     def kind_name(self) -> str:

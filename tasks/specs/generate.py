@@ -25,7 +25,7 @@ from stepsafe.tasks.specs.base import (
 from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row, with_inputs_located
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
-# These may change between runs. vae_tiling is the cure for a decode that runs out of memory, so it has its own rule.
+# These are not compared with the stored job's settings. vae_tiling, count and prompts have checks of their own.
 _NOT_DEFINING = {"kind", "name", "store", "retries", "budget", "checkpoint", "resources", "keep_steps"}
 _NOT_DEFINING |= {"on_new_device", "denoisers", "vae_tiling", "count", "prompts"}
 
@@ -187,7 +187,7 @@ class GenerateJob(JobSpec):
         return self.pipeline if self.pipeline and ":" in self.pipeline else None
 
     def definition(self) -> dict[str, Any]:
-        """What may not change between runs, the items aside. A worker gets the builder's file in another folder."""
+        """Leaves out the items, and the folder of the builder's file, since a worker has its copy in another."""
         defining = self.model_dump(mode="json", exclude=_NOT_DEFINING)
         return {**defining, "pipeline": self.pipeline and os.path.basename(self.pipeline)}
 

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import json
+import logging
 import pkgutil
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,9 +22,12 @@ from ruamel.yaml.error import YAMLError
 
 from stepsafe.storage.backends import default_store
 from stepsafe.storage.errors import BadInput, suggestion
+from stepsafe.storage.job import Job
 from stepsafe.tasks.inputs.fetch import refuse_credentials
-from stepsafe.tasks.inputs.text import Decoded, LineProblem, decode, warn_unless_unicode
-from stepsafe.tasks.specs.base import JobSpec, absolute_location
+from stepsafe.tasks.inputs.text import Decoded, LineProblem, as_western, decode, warn_unless_unicode
+from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN, JobSpec, absolute_location
+
+logger = logging.getLogger(__name__)
 
 # A job travels as a flow's parameters, which Prefect limits to 512 KB.
 MAX_BYTES = 256 * 1024
@@ -33,6 +39,9 @@ KeyPath = tuple[str | int, ...]
 
 _YAML_TAG = "tag:yaml.org,2002:"
 _TOO_DEEP = f"values are nested more than {MAX_DEPTH} levels deep"
+_LONG_TOML_KEY = re.compile(
+    rf"""(?m)^[ \t\[]*+(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_DEPTH}}}"""
+)
 
 S = TypeVar("S", bound=BaseModel)
 
@@ -52,6 +61,8 @@ class Malformed(ValueError):
 class Document:
     value: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
+    western: Document | None = None
+    """A Windows-1251 file as release 0.1 read it."""
 
 
 def read_document(path: Path) -> Document:
@@ -60,7 +71,12 @@ def read_document(path: Path) -> Document:
     try:
         text, encoding = _read_text(path)
         warn_unless_unicode({str(path): encoding})
-        return parse(text)
+        document = parse(text)
+        _check_storable(document.value)
+        if encoding == "cp1251":
+            with suppress(Malformed):
+                document.western = parse(as_western(text))
+        return document
     except LineProblem as error:
         raise BadInput(f"{path}, {error}") from None
     except Malformed as error:
@@ -71,6 +87,15 @@ def read_document(path: Path) -> Document:
         raise BadInput(
             f"{path}{f', line {error.line}' if error.line else ''}: {str(error).rstrip('.')}.{hint}"
         ) from None
+
+
+def _check_storable(value: Any) -> None:
+    try:
+        json.dumps(value, ensure_ascii=False, default=str).encode()
+    except UnicodeEncodeError:
+        raise Malformed("an escape such as \\ud83d is half of a character. Type the character itself.") from None
+    except ValueError:
+        raise Malformed("a number has too many digits") from None
 
 
 def _read_text(path: Path) -> Decoded:
@@ -180,6 +205,8 @@ def _parse_json(text: str) -> Document:
 
 
 def _parse_toml(text: str) -> Document:
+    if key := _LONG_TOML_KEY.search(text):  # tomllib's memory grows with the square of a dotted key's length
+        raise Malformed(_TOO_DEEP, text.count("\n", 0, key.start()) + 1)
     try:
         return _with_lines(tomllib.loads(text), text)
     except RecursionError:
@@ -196,7 +223,7 @@ def _parse_toml(text: str) -> Document:
 def _with_lines(value: Any, text: str) -> Document:
     """Neither parser reports positions, so each key is looked for in the text after the key that holds it."""
     document = Document(value)
-    code = re.sub(r"(?m)^\s*?#.*", lambda comment: "\n" * comment[0].count("\n"), text)
+    code = re.sub(r"(?m)^[ \t]*#.*", "", text)
     budget = 1000  # a search for every key of a huge file would take minutes
 
     def walk(item: Any, path: KeyPath, start: int) -> None:
@@ -225,6 +252,22 @@ def load_job(file: str | Path, store: str | None = None, overrides: Sequence[str
     """Paths in the file and in `overrides` are relative to the file. `store` is relative to the working folder."""
     path = Path(file).expanduser()
     document = read_document(path)
+    spec = _spec_of(document, path, store, overrides)
+    if document.western is not None:
+        with suppress(BadInput):
+            garbled = _spec_of(document.western, path, store, overrides)
+            if (garbled.url, garbled.definition()) != (spec.url, spec.definition()) and _has_begun(garbled):
+                logger.warning(f"{path} now reads differently: the job began with it garbled. {GOES_ON_AS_BEGUN}")
+                return garbled
+    return spec
+
+
+def _has_begun(spec: JobSpec) -> bool:
+    stored = Job(spec.url).check(spec.kind_name, spec.definition())
+    return stored is not None and stored.kind == spec.kind_name
+
+
+def _spec_of(document: Document, path: Path, store: str | None, overrides: Sequence[str]) -> JobSpec:
     values = document.value
     if not isinstance(values, dict):
         raise BadInput(f'{path}: a job file holds keys and values, starting with "kind: generate" or "kind: train".')
@@ -286,15 +329,14 @@ def validate(
     model: type[S], values: Any, *, folder: str | Path = ".", place: Callable[[KeyPath], str] = lambda _: ""
 ) -> S:
     """Build a spec, or raise BadInput with a line for each key that is wrong. `place` says where a key was given."""
-    problems = dict(_credentials_in(values, ()))
+    problems = dict(islice(_credentials_in(values, ()), _MOST_PROBLEMS))
     if not problems:
         try:
             return model.model_validate(values, context={"folder": folder})
         except ValidationError as error:
             problems = _problems(error.errors(), values)
     lines = [
-        ": ".join(part for part in (place(keys), _dotted(keys), problem) if part)
-        for keys, problem in list(problems.items())[:_MOST_PROBLEMS]
+        ": ".join(part for part in (place(keys), _dotted(keys), problem) if part) for keys, problem in problems.items()
     ]
     raise BadInput("\n".join(line if line.endswith((".", "?")) else f"{line}." for line in lines))
 
@@ -312,12 +354,12 @@ def _credentials_in(value: Any, keys: KeyPath) -> Iterator[tuple[KeyPath, str]]:
 
 
 def _problems(errors: list[ErrorDetails], values: Any) -> dict[KeyPath, str]:
-    """A union reports once for each of its members. Keep the complaint that got furthest into the value."""
+    """Returns the first few problems by key. A union has one for each member, and the most specific is kept."""
     located = [(_keys_of(error, values), error) for error in errors]
     located.sort(key=lambda pair: pair[1]["type"].endswith("_type"))
     problems: dict[KeyPath, str] = {}
     for keys, error in located:
-        if not any(other[: len(keys)] == keys for other in problems):
+        if len(problems) < _MOST_PROBLEMS and not any(other[: len(keys)] == keys for other in problems):
             problems[keys] = _problem(error)
     return problems
 

@@ -1,4 +1,4 @@
-"""Items as people write them, in a job file or a prompt file. Where a row could mean two things, name its line."""
+"""Items as people write them, in a job file or a prompt file. An unclear row is refused with its line."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ import logging
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from itertools import islice
 from typing import Any
 
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, some
 from stepsafe.tasks.inputs.fetch import read_file, refuse_credentials
 from stepsafe.tasks.inputs.text import (
     LineProblem,
@@ -23,7 +23,8 @@ from stepsafe.tasks.inputs.text import (
     read_table,
     warn_unless_unicode,
 )
-from stepsafe.tasks.specs.base import absolute_location
+from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN, absolute_location
+from stepsafe.tasks.specs.prompt_lines import parse_line
 
 _ONE_OUTPUT_EACH = "each item makes one output. Repeat the prompt, or raise count"
 _RESERVED = {
@@ -57,7 +58,7 @@ _CODE_FENCE = re.compile(r"\A\s*?```\w*(?=\n)|(?<=\n)```\s*\Z")  # around text c
 
 
 def is_text(name: str) -> bool:
-    """Pipelines take one of these for each item of a batch."""
+    """Whether the argument is a prompt of some kind. Pipelines take one of those for each item of a batch."""
     return re.fullmatch(r"(negative_)?prompt(_\d)?", name) is not None
 
 
@@ -70,7 +71,7 @@ def is_input_file(name: str) -> bool:
 
 
 def with_inputs_located(arguments: Mapping[str, Any], folder: str) -> dict[str, Any]:
-    """Raises ValueError for an argument that the job sets itself. `folder` may be a URL."""
+    """Resolves input files against `folder`, a path or URL. Raises ValueError for an argument that the job sets."""
     for name in arguments.keys() & _RESERVED.keys():
         raise ValueError(f"{name} cannot be passed to the pipeline: {_RESERVED[name]}")
     for name, value in arguments.items():
@@ -91,7 +92,7 @@ def _located(value: Any, folder: str) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def column_name(heading: str) -> str | None:
-    """ "Negative Prompt" is negative_prompt. None for a column of the user's own notes, marked with "#"."""
+    """Returns negative_prompt for "Negative Prompt", and so on. None for a heading that starts with "#"."""
     heading = unicodedata.normalize("NFKC", heading).strip()
     if heading.startswith("#"):
         return None
@@ -168,7 +169,7 @@ def _whole_number(name: str, value: Any) -> int:
 
 
 def cell_value(name: str, text: str, delimiter: str) -> Any:
-    """What a table's cell means. Cells have no types, so a number is known by its looks."""
+    """Returns a table's cell as a number, boolean, list or mapping if it looks like one, and otherwise as text."""
     text = text.strip()
     if is_text(name) or name in ("seed", "steps"):
         return text
@@ -176,6 +177,8 @@ def cell_value(name: str, text: str, delimiter: str) -> Any:
         try:
             return json.loads(text)
         except (ValueError, RecursionError):
+            if not (re.match(r"\[\s*[-.\d]", text) or name.endswith("kwargs")):
+                return text  # a note such as "[draft]", or a list of tags as Python prints it
             raise ValueError(f'{name} is "{text[:40]}". Write a list or mapping as JSON') from None
     if is_input_file(name):
         return text
@@ -192,21 +195,28 @@ def cell_value(name: str, text: str, delimiter: str) -> Any:
     return text
 
 
-def read_prompts(location: str) -> list[dict[str, Any]]:
-    """The file's rows, as `clean_row` leaves them."""
+def read_prompts(
+    location: str, notes: Collection[str] = (), is_planned: Callable[[int, str], bool] = lambda _index, _prompt: False
+) -> list[dict[str, Any]]:
+    """Returns the file's rows as `clean_row` leaves them, without the columns in `notes`.
+
+    Release 0.1 took each line of a .txt for a prompt. A line that `is_planned` whole, at its index, stays one.
+    """
     data = read_file(location, LARGEST_FILE)
     suffix = location.rpartition(".")[2].lower()
-    parse = {"txt": _lines, "csv": _table, "tsv": _table}.get(suffix, json_lines)
+    lines = functools.partial(_lines, location=location, is_planned=is_planned)
+    parsers: dict[str, Callable[[str], Rows]] = {"txt": lines, "csv": _table, "tsv": _table}
+    parse = parsers.get(suffix, json_lines)
     folder = location.rpartition("/")[0] or "/"
     rows: list[dict[str, Any]] = []
     try:
         text, encoding = decode(data)
         warn_unless_unicode({location: encoding})
         for line, row in parse(_CODE_FENCE.sub("", text)):
-            if len(rows) == MOST_ITEMS:
-                raise LineProblem(line, f"a job may have {MOST_ITEMS:,} items. Split the file")
             try:
-                rows.append(clean_row(row, folder))
+                if len(rows) == MOST_ITEMS:
+                    raise ValueError(f"a job may have {MOST_ITEMS:,} items. Split the file")
+                rows.append(clean_row({key: row[key] for key in row if column_name(key) not in notes}, folder))
             except ValueError as error:
                 raise LineProblem(line, str(error)) from None
             if ("prompt" in rows[-1]) != ("prompt" in rows[0]):
@@ -219,8 +229,27 @@ def read_prompts(location: str) -> list[dict[str, Any]]:
     return rows
 
 
-def _lines(text: str) -> Rows:
-    return ((number, {"prompt": line}) for number, line in filled_lines(text))
+def _lines(text: str, location: str, is_planned: Callable[[int, str], bool]) -> Rows:
+    index, kept_whole = 0, []
+    for number, line in filled_lines(text):
+        whole = {"prompt": line.strip()}
+        try:
+            row = parse_line(line)
+        except ValueError as error:
+            if not is_planned(index, whole["prompt"]):
+                raise LineProblem(number, str(error)) from None
+            row = None
+        if row != whole and is_planned(index, whole["prompt"]):
+            row = whole
+            kept_whole.append(number)
+        if row is not None:
+            yield number, row
+            index += 1
+    if kept_whole:
+        logger.warning(
+            f"{location} now reads differently. These lines are comments or hold options, but this job began with "
+            f"each as one whole prompt: {some(kept_whole)}. {GOES_ON_AS_BEGUN}"
+        )
 
 
 def _table(text: str) -> Rows:

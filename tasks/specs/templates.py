@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
+from stepsafe.tasks.specs.base import is_mark
 from stepsafe.tasks.specs.job_file import KINDS, spec_class
 from stepsafe.tasks.specs.train import BUILT_IN
 
@@ -55,7 +56,8 @@ def job_schema() -> dict[str, Any]:
 
 
 def job_template(kind: str, name: str, schema_file: str) -> str:
-    name = re.sub(r"\W+", "-", name).strip("-")[:100].rstrip("-") or kind
+    words = "".join(each if each.isalnum() or each == "_" or is_mark(each) else " " for each in name).split()
+    name = "-".join(words)[:100].rstrip("-") or kind
     lines = _section(spec_class(kind), {"kind": kind, "name": name, **_STARTERS[kind]}, "")
     header = f"# yaml-language-server: $schema={schema_file}\n# Keys that are commented out show their defaults.\n"
     return header + "\n".join(lines) + "\n"

@@ -38,6 +38,7 @@ class RecipeParameters(Spec):
     )
     random_crop: bool = Field(False, description="Crop at a random place rather than in the centre.")
     random_flip: bool = Field(False, description="Mirror half of the images.")
+    folder_repeats: bool = Field(False, description="Use each image in a folder such as 5_fox five times an epoch.")
     total_steps: int = Field(1000, gt=0, description="Optimizer steps. Raising it extends the job in place.")
     batch_size: int = Field(16, gt=0, description="Images in a batch, over all processes.")
     accumulate: int = Field(1, gt=0, description="Batches in an optimizer step.")
@@ -170,7 +171,7 @@ class TrainCheckpoints(CheckpointSpec):
 class TrainResources(ResourcesSpec):
     processes: int = Field(default=1, gt=0, le=64, description="How many processes train together, one for each GPU.")
     strategy: Annotated[Literal["ddp", "fsdp"], BeforeValidator(as_keyword)] = Field(
-        default="ddp", description="ddp gives every process the whole model; fsdp gives each a share of it."
+        default="ddp", description="ddp gives every process the whole model; fsdp gives each a shard of it."
     )
     rank_timeout: Duration = Field(default=600, description="How long processes wait for one that hangs.")
     deterministic: bool = Field(default=False, description="Use only kernels that repeat exactly. Slower on a GPU.")
@@ -227,9 +228,11 @@ class TrainJob(JobSpec):
         return _with_paths_resolved(value, info)
 
     def definition(self) -> dict[str, Any]:
-        """What may not change between runs. A file's folder may: a worker gets its copy somewhere else."""
+        """Leaves out the folder of the recipe's file, since a deployed run has its copy in another."""
         free = BUILT_IN[self.recipe].free if self.recipe in BUILT_IN else _FREE_IN_USERS_RECIPES
         parameters = self.model_dump(mode="json")["parameters"]
+        if self.recipe in BUILT_IN and not parameters["folder_repeats"]:
+            del parameters["folder_repeats"]  # release 0.1 stored its jobs without this key
         return {
             "recipe": os.path.basename(self.recipe),
             "seed": self.seed,

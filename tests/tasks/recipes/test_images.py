@@ -13,7 +13,9 @@ from PIL import Image
 from stepsafe import BadInput
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import AttemptFailed
+from stepsafe.storage.job import Job
 from stepsafe.tasks.inputs.fetch import Source
+from stepsafe.tasks.recipes import diffusion
 from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import DiffusionParameters
 
@@ -146,6 +148,7 @@ CAPTIONS = {"café.png": 'a "red" café, at night', "sub/b.JPG": "blue"}
     "files",
     [
         {"café.txt": '\ufeffa "red" café,\r\nat night\r\n', "sub/b.JPG.TXT": "blue".encode("utf-16")},
+        {"café.caption": 'a "red" café, at night', "sub/b.txt": "blue", "sub/b.caption": "second choice"},
         {"metadata.csv": 'file_name,text\ncafé.png,"a ""red"" café, at night"\n./sub/b.JPG,blue\n'},
         {
             "Metadata.CSV": "Photos\r\n\r\nCaption; File Name\r\n"
@@ -184,3 +187,49 @@ def test_the_prompt_fills_in_and_stray_rows_are_reported(tmp_path, caplog):
     files = {"a.png": png("red"), "b.png": png("red"), "metadata.csv": "file_name,text\na.png,red\ntypo.png,blue"}
     assert ImageFiles(write(tmp_path, files)).captions("a photo") == {"a.png": "red", "b.png": "a photo"}
     assert "typo.png (line 3)" in caplog.text
+
+
+def test_masks_are_left_out_and_photos_of_masks_are_not(tmp_path, caplog):
+    pictures = dict.fromkeys(["a.png", "images/b.jpg", "face.png", "face_mask.png", "masks/a.png"], png("red"))
+    pictures["ski-mask.png"] = png("black")
+    masks = dict.fromkeys(["a-masklabel.png", "a_mask.png", "masks/b.png"], png("white"))
+    files = ImageFiles(write(tmp_path, pictures | masks | {"a-condlabel.png": png("red")}))
+    assert set(dataset(tmp_path).listing()) == set(pictures)
+    files.report(DiffusionParameters(data="."))
+    assert "a-condlabel.png, a-masklabel.png, a_mask.png, masks/b.png." in caplog.text
+
+
+def test_repeat_folders_count_only_when_asked(tmp_path, caplog):
+    write(tmp_path, {"img/3_fox/a.png": png("red"), "1_owl/2_b.png": png("blue"), "0_off/c.png": png("lime")})
+    files, plain, asked = (
+        ImageFiles(str(tmp_path)),
+        *(DiffusionParameters(data=".", folder_repeats=on) for on in (0, 1)),
+    )
+    files.report(asked)
+    assert not caplog.text
+    files.report(plain)
+    assert "folder_repeats: true: 0_off, img/3_fox." in caplog.text
+    assert list(ImageFolder(files, plain, 4).listing()) == files.names
+    data = ImageFolder(files, asked, 4)
+    assert [colours(data[key])[0, 0].tolist() for key in data.listing()] == [[0, 0, 255], *[[255, 0, 0]] * 3]
+    with pytest.raises(BadInput, match="Rename 2024_trip"):
+        ImageFolder(ImageFiles(write(tmp_path, {"2024_trip/a.png": png("red")})), asked, 4)
+
+
+def test_a_job_of_release_0_1_keeps_its_pictures_and_captions(tmp_path, caplog):
+    bear = "белый медведь на льдине"
+    files = dict.fromkeys(["a.png", "b.png", "c.png", "a-masklabel.png"], png("white"))
+    files |= {"a.caption": "a fox", "b.txt": bear.encode("cp1251"), "c.txt": bear}
+    settings = DiffusionParameters(data=write(tmp_path / "data", files))
+    old, new = Job(tmp_path / "old"), Job(tmp_path / "new")
+    old.identify("train", {})
+    new.identify("train", {}, lambda: diffusion.resolve(settings.model_dump()))
+
+    assert ImageFiles.of(new, settings).captions("x") == {"a.png": "a fox", "b.png": bear, "c.png": bear}
+    assert "Windows-1251" in caplog.text
+    assert "reads differently" not in caplog.text
+    begun, garbled = ImageFiles.of(old, settings), bear.encode("cp1251").decode("cp1252")
+    assert begun.captions("x") == {"a-masklabel.png": "x", "a.png": "x", "b.png": garbled, "c.png": bear}
+    begun.report(settings)
+    assert "default captions: a.png, b.png." in caplog.text
+    assert "as pictures: a-masklabel.png." in caplog.text

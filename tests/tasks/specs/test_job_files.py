@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepsafe.storage.errors import BadInput
+from stepsafe.storage.job import Job
 from stepsafe.tasks.specs.job_file import MAX_BYTES, Malformed, load_job, parse_yaml, read_document
-from stepsafe.tasks.specs.templates import job_schema
+from stepsafe.tasks.specs.templates import job_schema, job_template
 from tests.support.command import ROOT, invoke
 
 YAML = """\
@@ -70,6 +71,29 @@ def test_yaml_keeps_text_as_text(load):
     assert (job.name, job.prompts, job.seed) == ("007", ["no", "2026-01-02", "on"], 10)
 
 
+@pytest.mark.parametrize("name", ["लोमड़ी", "สุนัขจิ้งจอก", "நரி", "ثَعْلَب", "روباه\u200cها"])  # noqa: RUF001
+def test_a_name_may_have_combining_marks(load, name):
+    assert load(job_template("generate", name, "schema.json").replace("scheduler: D", "# D")).name == name
+    with pytest.raises(BadInput, match="cannot name a folder"):
+        load(GENERATE.replace("name: x", f"name: \u093f{name}") + "count: 1")
+
+
+def test_a_job_that_began_with_its_file_garbled_goes_on_so(load, tmp_path, caplog):
+    text = GENERATE + f"store: {tmp_path}\ncount: 1\narguments:\n  prompt: белый медведь на льдине"
+    garbled = load(text.encode("cp1251").decode("cp1252"))
+    assert load(text.encode("cp1251")) == load(text) != garbled
+    Job(garbled.url).identify("generate", garbled.definition())
+    assert "reads differently" not in caplog.text
+    assert load(text.encode("cp1251")) == garbled
+    assert "reads differently" in caplog.text
+    assert load(f"{text} днём".encode("cp1251")) == load(f"{text} днём")
+
+
+def test_a_parameter_that_release_0_1_lacked_defines_a_job_only_when_set(load):
+    assert "folder_repeats" not in load(YAML).definition()["parameters"]
+    assert load(YAML, overrides=["parameters.folder_repeats=true"]).definition()["parameters"]["folder_repeats"]
+
+
 def test_anchors_and_merges():
     assert parse_yaml("a: &a {x: 1, y: 2}\nb: {y: 3, <<: *a}").value["b"] == {"x": 1, "y": 3}
 
@@ -104,6 +128,15 @@ def test_anchors_and_merges():
         ("a = " + "[" * 100_000, ".toml", "nested more than 32"),
         ("a: &a [*a]", ".yaml", "nested more than 32"),
         ("0: &0 x\n" + "".join(f"{i + 1}: &{i + 1} [{f'*{i}, ' * 9}]\n" for i in range(9)), ".yaml", "100,000 values"),
+        (f"a: &a {'x' * 50_000}\nb: [{'*a,' * 300}]", ".yaml", "10,000,000 characters"),
+        (f"a: &a {{? {'x' * 50_000} : 1}}\nb: [{'{<<: *a},' * 300}]", ".yaml", "10,000,000 characters"),
+        ("a: &a {x: 1}\nb:\n  <<: *a\n  y: 1\n  y: 2", ".yaml", 'line 5: duplicate key "y"'),
+        ("x = 1\n" + "a." * 2000 + "a = 1", ".toml", "line 2: values are nested"),
+        ("[[ " + "'a' . \"b\"." * 1000 + "a ]]", ".toml", "line 1: values are nested"),
+        ("%YAML 1.9\n---\na: 1", ".yaml", "not valid YAML"),
+        (r'a: "\UFFFFFFF0"', ".yaml", "not valid YAML"),
+        (r'{"a": "\ud83d"}', ".json", "half of a character"),
+        ("a: 0x" + "f" * 5000, ".yaml", "too many digits"),
     ],
     ids=lambda value: repr(value)[-24:],
 )

@@ -70,6 +70,30 @@ def test_one_prompt_a_line_needs_no_quotes(name, content, tmp_path):
     assert read(tmp_path, name, content) == [{"prompt": "a fox, red"}, {"prompt": "#1 wolf\u2028pup"}]
 
 
+OPTIONS = {
+    "prompt": "an owl",
+    "negative_prompt": "dark, dim",
+    "seed": 3,
+    "steps": 9,
+    "width": 64,
+    "guidance_scale": 2.5,
+}
+
+
+@pytest.mark.parametrize(
+    ("line", "row"),
+    [
+        ("an owl --n dark, dim --w 64 --d 3 --l 2.5 --s 9", OPTIONS),
+        ("--seed=3 --prompt 'an owl' --steps 9 --negative-prompt \"dark, dim\" --cfg_scale 2.5\t--width 64", OPTIONS),
+        ('--prompt "#owl, \\"wise\\" --ar 2:3"', {"prompt": '#owl, "wise" --ar 2:3'}),
+        ('an owl --n "dark" eyes', {"prompt": "an owl", "negative_prompt": '"dark" eyes'}),
+        ("an owl -- asleep, half--blind, #2 --", {"prompt": "an owl -- asleep, half--blind, #2 --"}),
+    ],
+)
+def test_options_and_comments_in_a_txt(line, row, tmp_path):
+    assert read(tmp_path, "a.txt", f"# birds --w 1\n  ## owls\n#\n{line}\n") == [row]
+
+
 def test_cells_become_arguments(tmp_path):
     content = 'prompt,height,guess_mode,sigmas,prompt_2,image,Steps\n007,512.0,TRUE,"[1, 0.5]",42,in/a.png,3\n'
     arguments = {
@@ -103,6 +127,14 @@ AMBIGUOUS = [
     ("a.csv", "prompt,generator\na fox,1\n", "line 2: generator cannot be passed"),
     ("a.csv", "prompt\n", "holds no prompts"),
     ("a.txt", b"a fox\nan \x81\x98 owl\n", "line 2: the text's encoding is mixed or unknown"),
+    ("a.txt", "# x\na fox --ar 16:9", "line 2: --ar is none of the options"),
+    ("a.txt", "a fox --w", "line 1: --w must give the width one value"),
+    ("a.txt", "a fox --prompt an owl", "line 1: --prompt must give the prompt one value"),
+    ("a.txt", "a fox --w wide", "line 1: width is"),
+    ("a.txt", "--w 64", "line 1: the prompt is empty"),
+    ("a.txt", "a fox\n#an owl", "line 2: this could be a comment or a prompt"),
+    ("a.txt", "# a fox\n", "holds no prompts"),
+    ("a.csv", 'prompt,sigmas\na fox,"[1, 0.5"', "line 2: .*as JSON"),
     ("a.txt", b"PK\x03\x04 a zip file, not text\0", "line 1: this is not text"),
     ("a.txt", "a\n" + "x" * 100_001, "line 2: a text may have 100,000 characters"),
     ("a.jsonl", '{"prompt": "a"}\n{"prompt": "b",}\n', "line 2: not valid JSON"),

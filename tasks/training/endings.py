@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import gc
 import inspect
 import logging
@@ -31,11 +32,13 @@ def consuming_frame() -> FrameType | None:
 def is_raising(frame: FrameType | None) -> bool:
     """Whether an exception is passing through the frame's current instruction.
 
-    A generator is closed in the same way after a `break` and after an exception. But an exception has a traceback by
-    then, which points at the very instruction that drops the generator. False is no proof of a `break`: the generator
-    is closed later if a variable holds it.
+    A generator is closed in the same way after a `break` and after an exception. But with an exception, the instruction
+    that drops the generator either raises it again, as at the end of a `finally`, or has a traceback pointing at it.
+    False is no proof of a `break`: if a variable holds the generator, it is closed only later.
     """
-    return frame is not None and any(
+    if frame is None:
+        return False
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("RERAISE", "RAISE_VARARGS") or any(
         isinstance(holder, TracebackType) and holder.tb_frame is frame and holder.tb_lasti == frame.f_lasti
         for holder in gc.get_referrers(frame)
     )

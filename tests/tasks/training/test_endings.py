@@ -52,6 +52,17 @@ def test_a_break_finishes_the_job_and_a_caught_exception_does_not(tmp_path, capl
     assert train(tmp_path / "cut") == 6
 
 
+def test_an_exception_that_passes_a_finally_on_its_way_out_does_not_finish_the_job(url):
+    with Run(url, device="cpu") as run, contextlib.suppress(MemoryError):
+        run.track(count=(count := torch.zeros(())))
+        for _ in run.steps(3):
+            try:
+                raise MemoryError
+            finally:
+                count += 1
+    assert job_status(Job(url)).state == "failed"
+
+
 @pytest.mark.parametrize("fail_in", [1, 3])
 def test_an_exception_that_looks_like_a_break_names_the_command_that_goes_on(url, caplog, fail_in):
     train(url, fail_in=fail_in, hold=True)

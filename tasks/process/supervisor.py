@@ -22,11 +22,12 @@ import psutil
 
 from stepsafe.storage.errors import AttemptFailed, StepsafeError
 from stepsafe.tasks.process.channel import GRACE_SECONDS, Channel, Message
+from stepsafe.tasks.process.child import main
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.stopping import stopped_by_signal
 
 # -P keeps the working folder off the path, so that nothing in a user's project shadows a library.
-_COMMAND = [sys.executable, "-P", "-u", "-c", "import sys; from stepsafe.tasks.child import main; main(sys.argv[1])"]
+_COMMAND = [sys.executable, "-P", "-u", "-c", f"import sys; from {main.__module__} import main; main(sys.argv[1])"]
 _LONGEST_SOCKET_FOLDER = 70
 _REDRAW_SECONDS = 10
 _LONGEST_LINE = 65536

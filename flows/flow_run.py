@@ -35,6 +35,7 @@ from stepsafe.flows.ui import live_view
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
+from stepsafe.tasks.generation.lanes import Share
 from stepsafe.tasks.process.runner import Outcome, Retries, Runner
 from stepsafe.tasks.progress import logging_to
 from stepsafe.tasks.specs.base import JobSpec
@@ -48,7 +49,7 @@ logger = logging.getLogger(__name__)
 J = TypeVar("J", bound=JobSpec)
 FlowResult = Outcome | State[Any]
 
-# Nothing tells a preemption from a container that runs out of memory, so even kills need some bound.
+# A container that runs out of memory looks like a preemption, so restarts after a kill need a limit too.
 MOST_RESTARTS_WITHOUT_PROGRESS = 25
 
 _PROGRESS_LABEL = "stepsafe.steps-since-start"
@@ -73,9 +74,9 @@ class RunLog(logging.Handler):
 
 
 class PrefectRunner(Runner):
-    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
-        tries = Retries(self, name, work, job, retries)
-        # The result stays here: Prefect would walk all through it, and the store is what says that work is done.
+    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int, stream: str | None = None) -> T:
+        tries = Retries(self, name, work, job, retries, stream)
+        # The result is kept from Prefect, which would search all of it for futures. The store records what is done.
         results: list[T] = []
         errors: list[Exception] = []
 
@@ -187,17 +188,21 @@ def _release_held_events(run: FlowRun) -> None:
 
 
 def _require_lasting_store(run: FlowRun) -> None:
-    """A worker starts each run in a new folder, and deletes it afterwards."""
+    """Refuse a relative store: a pool worker starts each run in a new folder, and deletes it afterwards."""
     store = str(run.parameters.get("job", {}).get("store") or os.environ.get("STEPSAFE_STORE", ""))
     if "://" not in store and not store.startswith(("/", "~")):
         raise BadInput("A deployed job needs a `store` that is a URL or an absolute path, or a restart finds no work.")
 
 
 def _bound_restarts(run: FlowRun, job: Job) -> None:
-    """A label on the run holds the job's steps, and the start at which they were first seen."""
+    """Fail a run that is restarted again and again with no progress. A worker's progress is that of its own share.
+
+    A label on the run holds the number of steps, and the start at which it was first seen.
+    """
     if run.run_count == 1:
         return
-    steps = committed_steps(job)
+    share = run.parameters.get("share")
+    steps = Share.model_validate(share).committed_steps(job) if share else committed_steps(job)
     seen, _, since = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")
     spent = seen == str(steps) and run.run_count - int(since) >= MOST_RESTARTS_WITHOUT_PROGRESS
     if spent or seen != str(steps):
@@ -211,7 +216,7 @@ def _bound_restarts(run: FlowRun, job: Job) -> None:
 
 
 def _state_for(error: StepsafeError) -> State[Any]:
-    error.__traceback__ = error.__cause__ = None  # a worker logs the error again, and its message says all there is
+    error.__traceback__ = error.__cause__ = None  # a pool worker logs the error again, and the message is enough
     error.__suppress_context__ = True
     if isinstance(error, Superseded):
         return Cancelled(name="Superseded", message=str(error), data=error)
@@ -223,7 +228,10 @@ def _state_for(error: StepsafeError) -> State[Any]:
 
 
 def _give_way(run: FlowRun, *, must_be_running: bool) -> State[Any] | None:
-    """A restart keeps the run's id, so a process that wakes up late would overwrite its replacement's state."""
+    """Return Cancelled if the run was cancelled, and abort if another process has the run now.
+
+    A restart keeps the run's id, so a process that wakes up late would otherwise overwrite its replacement's state.
+    """
     now = _on_server(run)
     if now is None or now.state is None:
         if must_be_running and run.deployment_id is not None:

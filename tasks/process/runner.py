@@ -11,11 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, Self, TypeVar
 
 from stepsafe.storage.errors import JobFailed, StepsafeError, StoreUnavailable
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
+from stepsafe.storage.stream import Stream
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.progress import Progress, listening
 from stepsafe.tasks.stopping import stopped_by_signal
@@ -42,6 +44,10 @@ def early_child(preload: Sequence[str]) -> Iterator[None]:
             supervisor.interrupt()  # if no runner took it, there is no need to let it finish importing
 
 
+class RetriesSpent(JobFailed):
+    """A task has failed too many times in a row with no progress. `__cause__` is its last error."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     """How a finished job ended. `pictures` are job-relative paths to show in its report."""
@@ -60,7 +66,7 @@ class Runner(ABC):
         self.environment = dict(environment or {})
         self.stopping = threading.Event()
         self._supervisors: dict[str, Supervisor] = {}
-        self._committed: dict[str, int] = {}
+        self._committed: dict[tuple[str, str | None], int] = {}
         self._lock = threading.RLock()
 
     def __enter__(self) -> Self:
@@ -91,8 +97,11 @@ class Runner(ABC):
         return early or Supervisor(environment, processes, launcher)
 
     @abstractmethod
-    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
-        """Do the work as one task. Raises `JobFailed` after `retries` more failures in a row with no progress."""
+    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int, stream: str | None = None) -> T:
+        """Do the work as one task. Raises `RetriesSpent` after `retries` more failures in a row with no progress.
+
+        With a `stream`, only steps committed there are progress, since other devices may be working on the same job.
+        """
 
     def side_by_side(self, works: Sequence[Callable[[], T]]) -> list[T]:
         """Run each on a thread. The first error, or a signal, makes all children save and stop."""
@@ -115,22 +124,31 @@ class Runner(ABC):
             for supervisor in self._supervisors.values():
                 supervisor.interrupt()
 
-    def advanced(self, job: Job, *, first_look_only: bool = False) -> bool:
-        """Whether the job has committed steps since the last look. Each look costs a listing of the whole job."""
-        if first_look_only and job.url in self._committed:
+    def advanced(self, job: Job, stream: str | None, *, first_look_only: bool = False) -> bool:
+        """Whether the job, or its one stream, has committed steps since the last look. Each look costs a listing."""
+        key = job.url, stream
+        if first_look_only and key in self._committed:
             return False
         with suppress(StoreUnavailable):
-            steps = committed_steps(job)
-            before, self._committed[job.url] = self._committed.get(job.url, steps), steps
+            steps = committed_steps(job) if stream is None else newest_step(job, stream)
+            before, self._committed[key] = self._committed.get(key, steps), steps
             return steps > before
         return False
 
 
-class Retries(Generic[T]):
-    """One task's tries. Calling it makes the next; an error that it lets out as `retryable` has a try left."""
+def newest_step(job: Job, stream: str) -> int:
+    entries = Stream(job, job.require(), stream).listing().entries
+    return entries[-1].step if entries else 0
 
-    def __init__(self, runner: Runner, name: str, work: Callable[[], T], job: Job, retries: int) -> None:
-        self._runner, self._name, self._work, self._job, self._retries = runner, name, work, job, retries
+
+class Retries(Generic[T]):
+    """Counts one task's tries. Each call makes a try, and raises a `retryable` error only if another is allowed."""
+
+    def __init__(
+        self, runner: Runner, name: str, work: Callable[[], T], job: Job, retries: int, stream: str | None
+    ) -> None:
+        self._runner, self._name, self._work, self._retries = runner, name, work, retries
+        self._job, self._stream = job, stream
         self.failures_in_a_row = 0
         self._stepped = False
 
@@ -138,27 +156,28 @@ class Retries(Generic[T]):
         if self._runner.stopping.wait(self._delay()):
             raise stopped_by_signal()
         self._stepped = False
-        self._runner.advanced(self._job, first_look_only=True)
+        self._runner.advanced(self._job, self._stream, first_look_only=True)
         try:
-            with listening(self._note):
+            with listening(partial(self._note, threading.current_thread())):
                 return self._work()
         except StepsafeError as error:
             if error.retryable:
                 self._count(error)
             raise
 
-    def _note(self, _progress: Progress) -> None:
-        self._stepped = True
+    def _note(self, own: threading.Thread, _progress: Progress) -> None:
+        """Listeners hear every task of this process, and each task reports from its own thread."""
+        self._stepped |= threading.current_thread() is own
 
     def _delay(self) -> int:
         return min(1 << (self.failures_in_a_row - 1), _LONGEST_DELAY_SECONDS) if self.failures_in_a_row else 0
 
     def _count(self, error: StepsafeError) -> None:
-        progressed = self._runner.advanced(self._job) and self._stepped
+        progressed = self._runner.advanced(self._job, self._stream) and self._stepped
         self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + 1
         if self.failures_in_a_row > self._retries:
             times = "once" if self.failures_in_a_row == 1 else f"{self.failures_in_a_row} times in a row"
-            raise JobFailed(
+            raise RetriesSpent(
                 f"{self._name} failed {times} with no progress (retries: {self._retries}). Last error: {error}"
             ) from error
         when = "now" if progressed else f"in {self._delay()} s (retry {self.failures_in_a_row} of {self._retries})"
@@ -171,8 +190,8 @@ class DirectRunner(Runner):
     def __init__(self) -> None:
         super().__init__(uuid.uuid4().hex)
 
-    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int) -> T:
-        tries = Retries(self, name, work, job, retries)
+    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int, stream: str | None = None) -> T:
+        tries = Retries(self, name, work, job, retries, stream)
         while True:
             try:
                 return tries()

@@ -1,5 +1,6 @@
 import datetime
 import zoneinfo
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -87,3 +88,16 @@ def test_a_budget_belongs_to_one_run(job):
 def test_stop_at_is_the_next_such_time_even_when_the_clocks_change(began, hours):
     start = datetime.datetime.fromisoformat(began).replace(tzinfo=zoneinfo.ZoneInfo("Europe/Paris")).timestamp()
     assert next_time_of_day("07:00 Europe/Paris", start) - start == hours * 3600
+
+
+def test_another_threads_steps_earn_no_retry(runner, job):
+    def fail_while_another_device_works():
+        step = len(runner.delays)
+        with ThreadPoolExecutor() as other:
+            other.submit(report, Progress(step, 9)).result()
+        commit(job, min(step, 9))
+        raise AttemptFailed("no driver")
+
+    with pytest.raises(JobFailed, match="3 times in a row"):
+        runner.run_task("load", fail_while_another_device_works, job=job, retries=2)
+    assert len(runner.delays) == 3

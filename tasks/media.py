@@ -13,12 +13,16 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, JobFailed
 
 _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 _SMALLEST_TILE = 64
 _GAP = 4
+
+
+class Overflow(JobFailed):
+    """Values are NaN or infinite. The message says where they came from, and whoever catches it adds what to do."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +34,7 @@ class Sound:
     def pcm(self) -> Any:
         """16-bit, as (samples, channels)."""
         channels = np.atleast_2d(_array(self.samples))
-        return np.ascontiguousarray((np.nan_to_num(channels).clip(-1, 1) * 32767).round().astype("<i2").T)
+        return np.ascontiguousarray((channels.clip(-1, 1) * 32767).round().astype("<i2").T)
 
 
 def import_av() -> Any:
@@ -39,6 +43,13 @@ def import_av() -> Any:
     except ImportError:
         raise BadInput("Video needs PyAV. Install stepsafe's `video` extra, or `pip install av`.") from None
     return av
+
+
+def is_finite(value: Any) -> bool:
+    """Whether a picture, a sound or a list of them is free of NaN and infinity. Encoding would hide those."""
+    if isinstance(value, list | tuple):
+        return all(map(is_finite, value))
+    return isinstance(value, Image.Image) or bool(np.isfinite(_array(value)).all())
 
 
 def png(picture: Any, text: Mapping[str, str]) -> bytes:
@@ -100,7 +111,7 @@ def _image(picture: Any) -> Image.Image:
     if hasattr(picture, "detach") and pixels.ndim == 3:
         pixels = pixels.transpose(1, 2, 0)
     if pixels.dtype != np.uint8:
-        pixels = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
+        pixels = (pixels.clip(0, 1) * 255).round().astype(np.uint8)
     return Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels)
 
 

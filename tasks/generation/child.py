@@ -17,8 +17,8 @@ from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Diverged, JobChanged, JobFailed
 from stepsafe.storage.job import Job
-from stepsafe.storage.status import mark_done
-from stepsafe.tasks.devices import resolve_device
+from stepsafe.storage.status import committed_steps, mark_done, read_attempts
+from stepsafe.tasks.devices import keep_accelerator, resolve_device
 from stepsafe.tasks.generation.arguments import Parameters, call_arguments, with_files_opened
 from stepsafe.tasks.generation.loading import (
     automatic_dtype,
@@ -34,11 +34,12 @@ from stepsafe.tasks.generation.loading import (
 from stepsafe.tasks.generation.outputs import files_of, index_row
 from stepsafe.tasks.generation.plan import Assignment, Batch
 from stepsafe.tasks.inputs.models import is_hub_id, local_copy
+from stepsafe.tasks.media import Overflow
 from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.replay.journal import Journal
 from stepsafe.tasks.replay.loop import Controls, Loop
-from stepsafe.tasks.replay.pipeline import Parts, fingerprint
+from stepsafe.tasks.replay.pipeline import Parts, components_of, fingerprint
 from stepsafe.tasks.replay.values import describe
 from stepsafe.tasks.rng import derive_seed, seed_generators
 from stepsafe.tasks.specs.generate import GenerateJob
@@ -80,11 +81,25 @@ def check_job(document: dict[str, Any], pins: dict[str, Any], arguments: list[st
 
 
 def list_devices(document: dict[str, Any]) -> list[str]:
-    """One for each child to start on this machine."""
-    resources = GenerateJob.model_validate(document).resources
+    """The device of each child to start on this machine."""
+    spec = GenerateJob.model_validate(document)
+    resources, job = spec.resources, Job(spec.url)
     if resources.devices == "all":
-        return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or [resolve_device("auto")]
-    return [resolve_device(device) for device in resources.devices or [resources.device]]
+        devices = [f"cuda:{index}" for index in range(torch.cuda.device_count())] or [resolve_device("auto")]
+    else:
+        devices = [resolve_device(device) for device in resources.devices or [resources.device]]
+    # Checked here as well as at loading, so that a retry looks for the accelerator again.
+    if devices == ["cpu"] and job.identity() is not None:
+        _keep_accelerator(spec, job, "cpu")
+    return devices
+
+
+def _keep_accelerator(spec: GenerateJob, job: Job, device: str) -> None:
+    requested = device if isinstance(spec.resources.devices, list) else spec.resources.device
+    # The first release named the device only in its attempts.
+    attempts = read_attempts(job) if (requested, device) == ("auto", "cpu") else []
+    earlier = [attempt.details["device"] for attempt in attempts if "device" in attempt.details]
+    keep_accelerator(job, requested, device, earlier[-1].partition(":")[0] if earlier else None)
 
 
 @contextmanager
@@ -99,7 +114,7 @@ def explaining_bad_items() -> Iterator[None]:
 
 @contextmanager
 def explaining_memory(spec: GenerateJob, loop: Loop | None = None) -> Iterator[None]:
-    """Around a batch's loop, or with none, around loading the model."""
+    """Turn running out of memory into advice. Without a `loop`, the advice is about loading the model."""
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -123,6 +138,25 @@ def _memory_advice(spec: GenerateJob, loop: Loop | None) -> str:
         f"To go on from step {loop.step}, {keeping_the_work}. "
         f"To start again, use {smaller}a smaller height and width, or quantization, under a new name."
     )
+
+
+def _overflow_advice(spec: GenerateJob, pipeline: Any, overflow: Overflow) -> str:
+    """The wider dtype is for the whole pipeline, since many pipelines do not convert between their models' dtypes."""
+    models = [part for part in components_of(pipeline).values() if isinstance(part, torch.nn.Module)]
+    dtypes = {parameter.dtype for model in models for parameter in model.parameters()}
+    wider = "bfloat16 or float32" if torch.float16 in dtypes else "float32" if torch.bfloat16 in dtypes else None
+    if wider is None:
+        cure = "No dtype is wider than the models' own, so check their weights, the LoRA scales and the arguments"
+    else:
+        cure = f"Have {spec.builder} load the models in {wider}" if spec.builder else f"Set dtype to {wider}"
+    return (
+        f"{overflow}, so no file was written. {cure}, and run the job again. If other batches are saved, such a "
+        "change needs a new name. To keep them, try another seed in this batch's rows."
+    )
+
+
+def _raise(error: Exception) -> None:
+    raise error
 
 
 _serving: dict[str, BatchGenerator] = {}
@@ -155,8 +189,9 @@ class BatchGenerator:
         def begin() -> Attempt:
             return child.lifetime.enter_context(Attempt.begin(self.job, lane, {"device": device}))
 
-        # A first load that fails must be on record, so that the job can be redefined. A later load may yet be
-        # refused for its weights, and until then must not disturb a run that is going on.
+        _keep_accelerator(spec, self.job, device)
+        # The first load belongs to an attempt, so that if it fails, the job counts as failed and can be redefined.
+        # A later load may be refused for its weights, so its attempt begins afterwards and takes over nothing early.
         attempt = begin() if self.job.records.get(_FINGERPRINT) is None else None
         self._pipeline = self._load(device)
         self.attempt = attempt or begin()
@@ -183,6 +218,12 @@ class BatchGenerator:
             mark_done(self.job, assignment.batch.stream, final.step, rows)
         return {"rows": rows, "steps": final.step, "new_steps": checkpointer.new_steps}
 
+    def _failed_with_nothing_saved(self) -> bool:
+        """Such a job has nothing to lose, and mending its weights or input files may be what it needs."""
+        attempts = read_attempts(self.job)
+        has_failed = bool(attempts) and attempts[-1].ended == "failed"
+        return has_failed and not any(attempt.running for attempt in attempts) and committed_steps(self.job) == 0
+
     def _load(self, device: str) -> Any:
         _quieten_libraries()
         if device.startswith("cuda:"):
@@ -201,6 +242,8 @@ class BatchGenerator:
             f"arguments.{name}": describe(value) for name, value in with_files_opened(self.spec.arguments).items()
         }
         found = {**fingerprint(pipeline, hash_weights=not is_pinned), **inputs}
+        if self._first(_FINGERPRINT, found) != found and self._failed_with_nothing_saved():
+            self.job.records.put(_FINGERPRINT, found)
         first = self._first(_FINGERPRINT, found)
         if changed := [name for name in {**first, **found} if first.get(name) != found.get(name)]:
             raise JobChanged(
@@ -210,14 +253,14 @@ class BatchGenerator:
         return pipeline
 
     def _first(self, name: str, value: Any) -> Any:
-        """What the first child to get here recorded."""
+        """Record the value unless another child has, and return the one that is recorded."""
         if (stored := self.job.records.get(name)) is None:
             self.job.records.create(name, value)
             stored = self.job.records.get(name)
         return stored
 
     def _finish_again(self, journal: Journal) -> bool:
-        """Finish for an attempt that committed the outputs, and died before it could say so."""
+        """Finish a batch whose attempt died after committing the outputs. False if this is no such batch."""
         final, checkpoints = journal.final_entry, journal.checkpointer.checkpoints
         if final is None:
             return False
@@ -226,7 +269,7 @@ class BatchGenerator:
             checkpoint = checkpoints.read(final)
         except CorruptCheckpoint:
             return False
-        # A writer deletes only below a checkpoint of its own.
+        # Commit it again, because a writer can delete the earlier steps only after a commit of its own.
         views = {path: self.job.files.read(path) for path in checkpoints.manifest(final).views}
         journal.finish(final.step, {**checkpoint.state, "calls": []}, checkpoint.metadata, views)
         return True
@@ -251,6 +294,10 @@ class BatchGenerator:
         try:
             with explaining_bad_items(), explaining_memory(self.spec, loop):
                 return files_of(self._pipeline, loop.run((), arguments), arguments, batch, self.spec.fps)
+        except Overflow as overflow:
+            # A replay would only overflow again. And a job with nothing saved may change its dtype.
+            loop.journal.discard()
+            raise JobFailed(_overflow_advice(self.spec, self._pipeline, overflow)) from None
         finally:
             loop.forget_model_state()
 
@@ -267,7 +314,8 @@ class BatchGenerator:
             logger.info("%s: resuming at step %d of %s", assignment.label, loop.journal.step, loop.total or "?")
             reached(loop, loop.journal.step)
 
-        return Controls(lambda loop: reached(loop, loop.step), on_resume, self.spec.on_new_device == "continue")
+        accept_rounding = self.spec.on_new_device == "continue"
+        return Controls(lambda loop: reached(loop, loop.step), on_resume, _raise, accept_rounding)
 
 
 def _quieten_libraries() -> None:

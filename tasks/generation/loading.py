@@ -1,4 +1,4 @@
-"""Find the weights that a job names, be they a model's or a training job's, and build its pipeline."""
+"""Find the model or the training job that a job names, and build its pipeline."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import inspect
 import json
 import logging
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -89,7 +89,7 @@ def _choose(checkpoints: CheckpointStore, step: int | None) -> CheckpointId:
 
 
 def _exported(checkpoints: CheckpointStore, entry: CheckpointId, folder: Path) -> dict[str, Any]:
-    """Returns the checkpoint's metadata. Files appear whole, and the last one says that the folder is."""
+    """Export the checkpoint to the folder unless its last file is there, and return the checkpoint's metadata."""
     from stepsafe.tasks.transfer.export import LORA_FILE, Choice, weights_at, write_export
 
     if not any((folder / name).exists() for name in ("model_index.json", LORA_FILE)):
@@ -198,15 +198,44 @@ def quantization_config(spec: GenerateJob, source: ModelSource) -> Any:
         if wanted.backend not in backends:
             raise BadInput(f'There is no quantization backend "{wanted.backend}". Use one of {", ".join(backends)}.')
         known = inspect.signature(backends[wanted.backend]).parameters
-        for unknown in sorted(set(wanted.arguments) - set(known)):
-            raise BadInput(f'{wanted.backend} has no argument "{unknown}" for {name}.{suggestion(unknown, known)}')
         try:
-            configs[name] = backends[wanted.backend](**wanted.arguments)
-        except (ValueError, TypeError, AttributeError, ImportError) as error:
+            arguments = _torchao_arguments(wanted.arguments, known) if wanted.backend == "torchao" else wanted.arguments
+            for unknown in sorted(set(arguments) - set(known)):
+                raise BadInput(f'{wanted.backend} has no argument "{unknown}" for {name}.{suggestion(unknown, known)}')
+            configs[name] = backends[wanted.backend](**arguments)
+        except (ValueError, TypeError, AttributeError, ImportError, AssertionError) as error:
             raise BadInput(f"{wanted.backend} cannot quantize {name}: {error}") from None
     if not configs:
         raise BadInput("The model has no transformer or unet. Name what to quantize under quantization.components.")
     return diffusers.PipelineQuantizationConfig(quant_mapping=configs)
+
+
+def _torchao_arguments(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
+    """Build the object that TorchAoConfig wants as its `quant_type`, from a class name and that class's arguments."""
+    library = importlib.import_module("torchao.quantization")
+    base = importlib.import_module("torchao.core.config").AOBaseConfig
+    kinds = {name: kind for name, kind in vars(library).items() if isinstance(kind, type) and issubclass(kind, base)}
+    if (name := str(given.get("quant_type"))) not in kinds:
+        hint = suggestion(name, kinds) or f" Use one of {', '.join(sorted(kinds))}."
+        raise BadInput(f"torchao needs the name of a config class as quantization.arguments.quant_type.{hint}")
+    fields, own = inspect.signature(kinds[name]).parameters, {}
+    for key in sorted(set(given) - set(known)):
+        if key not in fields:
+            raise BadInput(f'{name} has no argument "{key}".{suggestion(key, [*fields, *known])}')
+        own[key] = _torchao_value(library, key, given[key])
+    return {**{key: value for key, value in given.items() if key in known}, "quant_type": kinds[name](**own)}
+
+
+def _torchao_value(library: Any, key: str, value: Any) -> Any:
+    """A job file writes a dtype as `int4`, and a granularity as `PerRow` or `{PerGroup: 32}`."""
+    if key.endswith("dtype") and isinstance(value, str):
+        return getattr(torch, value.removeprefix("torch."))
+    if not key.endswith("granularity") or value is None:
+        return value
+    name, *arguments = next(iter(value.items()), ("",)) if isinstance(value, dict) else (value,)
+    if not str(name).startswith("Per"):
+        raise BadInput(f"Write {key} as the name of a torchao granularity, such as PerRow or {{PerGroup: 32}}.")
+    return getattr(library, name)(*arguments)
 
 
 def check_scheduler_arguments(spec: GenerateJob, kind: type | None) -> None:
@@ -219,7 +248,7 @@ def check_scheduler_arguments(spec: GenerateJob, kind: type | None) -> None:
 
 @contextmanager
 def _explaining(model: str) -> Iterator[None]:
-    """Errors that another try would repeat. A lost connection or a full device is not among them."""
+    """Turn errors that a retry would repeat into BadInput. A lost connection or a full device is not among them."""
     try:
         yield
     except (hub_errors.RepositoryNotFoundError, hub_errors.RevisionNotFoundError) as error:
@@ -307,7 +336,7 @@ def _place(pipeline: Any, device: str, offload: str | None) -> None:
 
 
 def _is_offloaded(model: torch.nn.Module) -> bool:
-    """A user's function may have seen to that."""
+    """Whether the user's function has set up offloading itself."""
     return any(
         hasattr(module, "_hf_hook") or "group_offloading" in getattr(vars(module).get("_diffusers_hook"), "hooks", ())
         for module in model.modules()

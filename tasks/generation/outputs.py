@@ -47,6 +47,8 @@ def files_of(pipeline: Any, output: Any, arguments: Mapping[str, Any], batch: Ba
         )
     if len(main) != len(batch.items):
         raise JobFailed(f"The pipeline made {len(main)} outputs for {len(batch.items)} items. Use batch_size: 1.")
+    if not all(media.is_finite(each) for each in (main, sounds) if each is not None):
+        raise media.Overflow(f"{type(pipeline).__name__} returned values that are not finite (NaN or infinity)")
     fps = fps or arguments.get("frame_rate") or arguments.get("fps") or getattr(pipeline, "fps", None) or _DEFAULT_FPS
     files = []
     for position, item in enumerate(batch.items):
@@ -87,7 +89,7 @@ def _sampling_rate(pipeline: Any, output: Any) -> int:
 
 
 class Outputs:
-    """The finished batches. The index doubles as their cache, so a resume makes no request for each."""
+    """The finished batches. Their rows are read from the index, so that a resume needs no request for each batch."""
 
     def __init__(self, job: Job) -> None:
         self._job = job

@@ -16,10 +16,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from stepsafe.storage.errors import Diverged
+from stepsafe.storage.errors import Diverged, some
+from stepsafe.storage.format.manifest import kernel_switches
 from stepsafe.storage.store import Captured
+from stepsafe.tasks.replay.attributes import Slot
 from stepsafe.tasks.replay.journal import Journal
-from stepsafe.tasks.replay.model_state import ModelState
+from stepsafe.tasks.replay.model_state import ModelState, label
 from stepsafe.tasks.replay.values import Unstorable, digest, find, pack, tensor_hash, unpack
 from stepsafe.tasks.rng import capture_generators, restore_generators
 
@@ -34,9 +36,11 @@ Latents = Mapping[str, torch.Tensor]
 
 
 def environment_of(device: torch.device) -> dict[str, str]:
+    """All that decides how a denoiser's call rounds."""
     versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
     threads = {"threads": str(torch.get_num_threads())} if device.type == "cpu" else {}
-    return {"device": _device_name(device), **threads, **versions}
+    switches = {name: str(value) for name, value in kernel_switches().items()}
+    return {"device": _device_name(device), **threads, **versions, **switches}
 
 
 @functools.cache
@@ -49,7 +53,7 @@ def _device_name(device: torch.device) -> str:
 
 
 def differences(then: Mapping[str, str], now: Mapping[str, str]) -> str:
-    """Empty if there are none."""
+    """Empty if there are none. A key that only one side has, as in an older journal, is not a difference."""
     return ", ".join(f"{key} was {old} and is {now[key]}" for key, old in then.items() if now.get(key, old) != old)
 
 
@@ -71,14 +75,19 @@ class Call:
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
     pipeline_generators: Sequence[torch.Generator]
+    state: ModelState
+    edits: Sequence[Slot]
+    """What has been changed in the model since its last call."""
 
     @cached_property
     def device(self) -> torch.device:
         tensors = find(torch.Tensor, [self.args, self.kwargs])
         return next((tensor.device for tensor in tensors if tensor.ndim), torch.device("cpu"))
 
-    def run(self) -> Any:
-        return self.forward(*self.args, **self.kwargs)
+    def run(self) -> tuple[Any, list[Slot]]:
+        """Returns the output, and the model's attributes that this call was the first to change."""
+        with self.state.watching() as changed:
+            return self.forward(*self.args, **self.kwargs), changed
 
     def digests(self) -> dict[str, str]:
         """ControlNet's outputs are not stored, so what is made from them cannot be compared."""
@@ -91,8 +100,11 @@ class Call:
     def record(self) -> tuple[Any, StoredCall]:
         """Run it. The record either holds the output, or says under "again" why the call cannot be replayed."""
         digests, generators = self.digests(), self._generator_states()
-        output = self.run()
-        stored: StoredCall = {"model": self.model, "arguments": digests}
+        edits = {slot: self.state.digest(slot) for slot in self.edits}
+        output, state = self.run()
+        stored: StoredCall = {"model": self.model, "arguments": digests, "edits": edits}
+        if state:
+            stored["state"] = state
         if changed := [name for name, value in self.digests().items() if digests.get(name) != value]:
             return output, {**stored, "again": f"it changes its argument {changed[0]}"}
         try:
@@ -103,6 +115,7 @@ class Call:
         return output, {**stored, "generators": advanced} if advanced else stored
 
     def replay(self, stored: StoredCall) -> Any:
+        self.state.count_as_state(stored.get("state", ()))
         advanced = stored.get("generators", {})
         restore_generators({name: state for name, state in advanced.items() if isinstance(name, str)})
         for index, generator in enumerate(self._generators if advanced else ()):
@@ -133,7 +146,8 @@ class Recording:
         self._models = models
         self._start = capture_generators()
         self._device = torch.device("cpu")
-        # Models with a call that replay has to run again, and models all of whose calls it has to.
+        self._environment = journal.notes.get("environment") or environment_of(self._device)
+        # By model, why replay has to compute some of its calls again, and why it has to compute all of them.
         self._again: dict[str, str] = dict(journal.notes.get("again", {}))
         self._recompute: dict[str, str] = dict(journal.notes.get("recompute", {}))
         self._in_step: list[StoredCall] = []
@@ -141,16 +155,15 @@ class Recording:
         self._model_state: dict[str, Any] = {}
         self._model_state_is_stale = self._unreported = self._is_last = False
 
-    def run(self, call: Call) -> Any:
-        self._device = call.device
+    def run(self, call: Call) -> tuple[Any, StoredCall]:
+        self._device, self._environment = call.device, environment_of(call.device)
         self._model_state_is_stale = bool(self._model_state)
-        with self._models[call.model].watching():
-            output, stored = call.record()
+        output, stored = call.record()
         self._in_step.append(stored)
         if "again" in stored and call.model not in self._again:
             self._again[call.model] = stored["again"]
             logger.warning("On a resume, calls of %s will be computed again where %s.", call.model, stored["again"])
-        return output
+        return output, stored
 
     def end_step(self, is_last: bool) -> None:
         self._unsaved += self._in_step
@@ -185,8 +198,8 @@ class Recording:
         return {**latents, "calls": calls, **({"generators": self._start} if self._journal.is_empty else {})}
 
     def _notes(self, inexact: bool) -> dict[str, Any]:
-        environment = environment_of(self._device)
-        return {"environment": environment, "inexact": inexact, "again": self._again, "recompute": self._recompute}
+        computed_again = {"again": self._again, "recompute": self._recompute}
+        return {"environment": self._environment, "inexact": inexact, **computed_again}
 
     def _capture_model_state(self) -> dict[str, Any]:
         captured = {}
@@ -238,7 +251,17 @@ class Playback:
         if recorded.keys() != digests.keys() or (recorded != digests and not self._moved):
             names = [name for name in {**recorded, **digests} if recorded.get(name) != digests.get(name)]
             raise self.diverged(step, f"{call.model} got another value for argument {', '.join(names)}")
+        if "edits" in stored:  # the first release did not record them
+            self._check_edits(call, stored["edits"], step)
         return stored
+
+    def _check_edits(self, call: Call, recorded: Mapping[Slot, str], step: int) -> None:
+        """A recorded edit need not be made again, as long as the model has its value."""
+        differing = [slot for slot in call.edits if slot not in recorded]
+        differing += [slot for slot, value in recorded.items() if call.state.digest(slot) != value]
+        if differing:
+            names = some(sorted(map(label, differing)))
+            raise self.diverged(step, f"{call.model} had other settings than were recorded ({names})")
 
     def must_compute(self, stored: StoredCall) -> bool:
         notes, model = self._journal.notes, stored["model"]
@@ -264,7 +287,7 @@ class Playback:
         cause = (
             f"The environment has changed: {self._moved}."
             if self._moved
-            else "Something feeds the loop that differs between runs, such as a callback or an unseeded generator."
+            else "Something that feeds the loop has changed, such as a callback or an unseeded generator."
         )
         return Diverged(f"{self._journal.label} cannot be resumed exactly: in step {step + 1}, {what}. {cause}")
 
@@ -284,7 +307,7 @@ class Playback:
         if self._moved and not self.inexact:
             self.inexact = True
             logger.warning(
-                "%s was begun elsewhere: %s. Going on if the latents agree within rounding. "
+                "%s was begun in another environment: %s. Going on if the latents agree within rounding. "
                 "The result is inexact: its low bits may differ from an undisturbed run's.",
                 self._journal.label,
                 self._moved,

@@ -16,6 +16,7 @@ from dataclasses import replace
 from typing import Any
 
 from stepsafe.storage.checkpointer import Checkpointer
+from stepsafe.storage.collector import drop_unpinned
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.status import SIDE_STREAM_SUFFIX
@@ -53,7 +54,7 @@ class Journal:
     @classmethod
     @contextmanager
     def claim(cls, checkpointer: Checkpointer) -> Iterator[Journal]:
-        """The claim comes first here: replaying is the restore, and it goes straight on into new steps."""
+        """Claim the stream and open its journal. The claim cannot wait for replay, which runs on into new steps."""
         try:
             with ExitStack() as closing:
                 checkpointer.claim()
@@ -102,6 +103,17 @@ class Journal:
 
     def start_over(self) -> None:
         self._settle(0)
+
+    def discard(self) -> None:
+        """Delete every checkpoint that is not pinned. The claims stay, so that earlier attempts stay fenced."""
+        self.wait()
+        for stream in (self._checkpoints.stream(), self._states.stream()):
+            folders = (stream.manifests, stream.data)
+            paths = [f"{folder}/{name}" for folder in folders for name in stream.files.list(folder)]
+            entries = stream.listing().entries
+            self.checkpointer.writer.claim.fence()  # after the listings, which therefore hold no later claim's files
+            if drop_unpinned(stream, entries) == entries:
+                stream.files.delete_all(paths)
 
     def capture(self, step: int, state: Any, notes: Mapping[str, Any], model_state: Any = None) -> Captured:
         """The next checkpoint of the line, for the checkpointer to save. The models' state is saved here."""

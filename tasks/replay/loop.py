@@ -17,10 +17,12 @@ from typing import Any, Protocol
 import torch
 
 from stepsafe.storage.errors import StepsafeError, paused
-from stepsafe.tasks.replay.calls import Call, Playback, Recording, is_controlnet
+from stepsafe.tasks.media import Overflow
+from stepsafe.tasks.replay.calls import Call, Playback, Recording, StoredCall, is_controlnet
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.model_state import ModelState
-from stepsafe.tasks.replay.pipeline import Parts, expected_steps
+from stepsafe.tasks.replay.overflow import OverflowCheck
+from stepsafe.tasks.replay.pipeline import Parts, expected_steps, offload_all, offload_predecessor
 from stepsafe.tasks.replay.values import Unstorable, find
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,7 @@ class Listener(Protocol):
     def denoiser_called(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
     def scheduler_stepped(self, scheduler: Any, output: Any) -> None: ...
     def decoding(self) -> None: ...
+    def decoded(self, name: str, output: Any) -> None: ...
 
 
 @contextmanager
@@ -42,8 +45,8 @@ def intercepted(parts: Parts, listener: Listener) -> Iterator[None]:
             patcher.denoiser(name, model)
         for scheduler in parts.schedulers.values():
             patcher.scheduler(scheduler)
-        for model in parts.decoders.values():
-            patcher.decoder(model)
+        for name, model in parts.decoders.items():
+            patcher.decoder(name, model)
         yield
 
 
@@ -51,7 +54,7 @@ class _Patcher:
     def __init__(self, listener: Listener, stack: ExitStack) -> None:
         self._listener = listener
         self._stack = stack
-        # Off inside a call, so that nested ones pass through, and for good at the end, since copies keep their patch.
+        # False inside a call, so that nested ones pass through. False at the end too, since copies keep their patch.
         self._listening = True
         stack.callback(setattr, self, "_listening", False)
 
@@ -92,14 +95,17 @@ class _Patcher:
         # deepcopy binds a method to the copy, so a copied scheduler steps itself and is still heard.
         self._set(scheduler, "step", MethodType(step, scheduler) if is_method else step)
 
-    def decoder(self, model: Any) -> None:
+    def decoder(self, name: str, model: Any) -> None:
         original = model.decode
 
         @functools.wraps(original)
         def decode(*args: Any, **kwargs: Any) -> Any:
-            if self._listening:
-                self._listener.decoding()
-            return original(*args, **kwargs)
+            if not self._listening:
+                return original(*args, **kwargs)
+            self._listener.decoding()
+            output = original(*args, **kwargs)
+            self._listener.decoded(name, output)
+            return output
 
         self._set(model, "decode", decode)
 
@@ -121,6 +127,8 @@ class Controls:
     """After each new step."""
     on_resume: Callable[[Loop], None]
     """Once, when a journal begins to play back and the length of the loop is known."""
+    on_overflow: Callable[[Overflow], None]
+    """Once, if the latents or a decoder's output are not finite. It may raise the error."""
     accept_rounding: bool = True
 
 
@@ -155,7 +163,7 @@ class Loop:
         self._recording.finish(self.step, self._latents, self.inexact, notes or {}, views or {})
 
     def forget_model_state(self) -> None:
-        """Put the denoisers back as they were before the call."""
+        """Put the models' attributes back as they were when the loop began."""
         for model in self._models.values():
             model.roll_back()
 
@@ -168,12 +176,15 @@ class Loop:
         generator_states = [generator.get_state() for generator in self._generators]
         try:
             with closing(self._playback), intercepted(self._parts, self):
-                output = self._pipeline(*args, **kwargs)
+                output = self._call_pipeline(args, kwargs)
                 self._playback.check_used_up(self.step)
+                self._overflow.finish(self.step, self._latents)
         except BaseException as error:
             with suppress(StepsafeError):  # leaving the writer reports a store's failure
                 self._save()
             self.forget_model_state()
+            with suppress(RuntimeError):  # a device that has failed fails again here, and the first error says more
+                offload_all(self._pipeline)
             for generator, state in zip(self._generators, generator_states, strict=True):
                 generator.set_state(state)
             if isinstance(error, _Exit):
@@ -184,10 +195,24 @@ class Loop:
             self._warn_of_no_steps()
         return output
 
+    def _call_pipeline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            return self._pipeline(*args, **kwargs)
+        except BaseException:
+            self._note_edits()  # those since the last denoiser call have to be undone too
+            raise
+
+    def _note_edits(self) -> None:
+        for model in self._models.values():
+            model.edits()
+
     def _begin(self, generators: list[torch.Generator]) -> None:
         self.step = 0
         self._generators = generators
-        self._models = {name: ModelState(model) for name, model in self._parts.denoisers.items()}
+        watched = {**self._parts.denoisers, **self._parts.adapted}
+        self._models = {name: ModelState(model) for name, model in watched.items()}
+        self._overflow = OverflowCheck(self._controls.on_overflow)
+        self._last_model: str | None = None
         self._playback = Playback(self.journal, self._controls.accept_rounding)
         self._recording = Recording(self.journal, self._models)
         self._latents: dict[str, torch.Tensor] = {}
@@ -196,28 +221,41 @@ class Loop:
         self._calls_in_step = self._schedulers_stepped = self._schedulers_per_step = 0
 
     def denoiser_called(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        call = Call(name, run, args, kwargs, self._generators)
+        if self._last_model is None:
+            self._note_edits()  # the first look. What the pipeline sets up before its loop is left alone
+        model = self._models[name]
+        call = Call(name, run, args, kwargs, self._generators, model, model.edits())
         try:
             stored = self._prepare(call)
-            if stored is not None and not self._playback.must_compute(stored):
-                self._playback.gave_stand_ins |= is_controlnet(name)
-                return call.replay(stored)
-        except Unstorable as error:
-            raise _Exit(self._playback.diverged(self.step, f"the journal holds {error}")) from None
         except (StepsafeError, JournalCut) as error:
             raise _Exit(error) from None
         if stored is None:
-            return self._recording.run(call)
-        with self._models[name].watching():
-            return call.run()
+            output, stored = self._recording.run(call)
+        elif self._playback.must_compute(stored):
+            output, _ = call.run()
+        else:
+            output = self._replay(call, stored)
+        self._last_model = name
+        self._overflow.denoised(name, self.step + 1, [args, kwargs], stored.get("output"))
+        return output
 
-    def _prepare(self, call: Call) -> Any:
-        """Close the step before, stop if it is time, and return the call's record if it has one."""
+    def _replay(self, call: Call, stored: StoredCall) -> Any:
+        if call.model != self._last_model:
+            offload_predecessor(self._parts.denoisers[call.model])
+        self._playback.gave_stand_ins |= is_controlnet(call.model)
+        try:
+            return call.replay(stored)
+        except Unstorable as error:
+            raise _Exit(self._playback.diverged(self.step, f"the journal holds {error}")) from None
+
+    def _prepare(self, call: Call) -> StoredCall | None:
+        """Report the step before, pause if it is time, and return what the journal holds for this call."""
         self._device = call.device
         starts_step = self._calls_in_step == 0
         if starts_step:
             self._schedulers_per_step = self._schedulers_stepped
             self._report_step()
+            self._overflow.step_begins()
         self._calls_in_step += 1
         if self._calls_in_step > _MOST_CALLS_IN_A_STEP:
             self._warn_of_no_steps()
@@ -273,6 +311,7 @@ class Loop:
         latents = next(iter(find(torch.Tensor, output)), None)
         if latents is not None:
             self._latents[name] = latents.detach().clone()
+        self._overflow.stepped(latents)
         if not self._live:
             self._playback.check_latents(self.step, name, latents)
         # Only the step before tells whether a second scheduler is still to come.
@@ -286,6 +325,9 @@ class Loop:
             self.journal.wait()
         except StepsafeError as error:
             raise _Exit(error) from None
+
+    def decoded(self, name: str, output: Any) -> None:
+        self._overflow.decoded(name, output)
 
     def _report_step(self) -> None:
         self._recording.report_step(self.step, self._latents, self.inexact)

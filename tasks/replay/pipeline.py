@@ -52,6 +52,8 @@ class Parts:
     denoisers: dict[str, torch.nn.Module]
     schedulers: dict[str, Any]
     decoders: dict[str, torch.nn.Module]
+    adapted: dict[str, torch.nn.Module]
+    """The other models that have LoRA adapters. A callback that sets the denoiser's adapters sets theirs too."""
 
     @classmethod
     def of(cls, pipeline: Any, other_denoisers: Iterable[str] = ()) -> Parts:
@@ -76,7 +78,9 @@ class Parts:
             if _is_scheduler(value) or ("scheduler" in name and hasattr(value, "step"))
         }
         decoders = {name: model for name, model in models.items() if hasattr(model, "decode")}
-        return cls(_distinct(denoisers), _distinct(schedulers), _distinct(decoders))
+        others = {name: model for name, model in models.items() if model not in denoisers.values()}
+        adapted = {name: model for name, model in others.items() if hasattr(model, "peft_config")}
+        return cls(*map(_distinct, (denoisers, schedulers, decoders, adapted)))
 
     def latents_name(self, scheduler: Any, taken: Iterable[str]) -> str:
         """What a step's checkpoint calls this scheduler's output."""
@@ -102,8 +106,26 @@ def expected_steps(pipeline: Any, scheduler: Any) -> int | None:
     return None if timesteps is None else len(timesteps) - (getattr(scheduler, "begin_index", None) or 0)
 
 
+def offload_predecessor(model: torch.nn.Module) -> None:
+    """Under model offloading, move the model that runs before this one off the device, as this one's call would."""
+    for hook in _accelerate_hooks(model):
+        if (previous := getattr(hook, "prev_module_hook", None)) is not None:
+            previous.offload()
+
+
+def offload_all(pipeline: Any) -> None:
+    """Under model offloading, clear the device. A pipeline does so itself only if its call reaches the end."""
+    if getattr(pipeline, "_all_hooks", None):
+        pipeline.maybe_free_model_hooks()
+
+
+def _accelerate_hooks(module: torch.nn.Module) -> list[Any]:
+    hook = getattr(module, "_hf_hook", None)
+    return list(getattr(hook, "hooks", [hook]))
+
+
 def fingerprint(pipeline: Any, hash_weights: bool = True) -> dict[str, Any]:
-    """JSON, by component. Where a hub commit stands for the weights, only adapters need hashing."""
+    """Describe each component as JSON. Where a hub commit identifies the weights, only adapters need hashing."""
     parts = {name: _component(uncompiled(part), hash_weights) for name, part in components_of(pipeline).items()}
     options = {name: value for name, value in _settings(pipeline).items() if not isinstance(value, list | dict)}
     return {"class": type(pipeline).__name__, **options, **parts}
@@ -128,7 +150,7 @@ def _component(component: Any, hash_weights: bool) -> dict[str, Any]:
 
 
 def _settings(component: Any) -> dict[str, Any]:
-    """The config, less private keys and defaults: a library's next release adds to those."""
+    """The config without its private keys and default values, since a library's next release adds to those."""
     config = getattr(component, "config", None)
     if hasattr(config, "to_diff_dict"):
         config = config.to_diff_dict()  # type: ignore[union-attr]
@@ -213,8 +235,7 @@ def _tensors(model: torch.nn.Module, containing: str = "") -> Iterator[tuple[str
 def _offloaded_by_accelerate(model: torch.nn.Module, name: str, placeholder: torch.Tensor) -> torch.Tensor:
     path = name.split(".")
     for depth in reversed(range(len(path))):
-        hook = getattr(model.get_submodule(".".join(path[:depth])), "_hf_hook", None)
-        for each in getattr(hook, "hooks", [hook]):
+        for each in _accelerate_hooks(model.get_submodule(".".join(path[:depth]))):
             if getattr(each, "weights_map", None) is not None:
                 weights: torch.Tensor = each.weights_map[".".join(path[depth:])]
                 return weights

@@ -17,6 +17,7 @@ from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
+from stepsafe.tasks.media import Overflow
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.loop import Controls, Loop
@@ -60,7 +61,7 @@ def resumable(
         history = CheckpointStore(job).history()
         if history and history[-1].final:
             with suppress(JournalCut):  # damaged, so there is work to do after all
-                quiet = Controls(on_step=lambda _: None, on_resume=lambda _: None)
+                quiet = Controls(on_step=lambda _: None, on_resume=lambda _: None, on_overflow=partial(_warn, job))
                 return Loop(pipeline, parts, Journal(Checkpointer(job)), quiet).run(args, kwargs)
         stop, attempt = Stopper(Limits(max_steps)), partial(Attempt.begin, job)
         with Journal.claim(Checkpointer(job, cadence=Cadence(every_steps), stop=stop, attempt=attempt)) as journal:
@@ -87,11 +88,20 @@ def _controls(job: Job) -> Controls:
     def on_resume(loop: Loop) -> None:
         logger.info("%s: resuming at step %d of %s", job.name, loop.journal.step, loop.total or "?")
 
-    return Controls(on_step, on_resume)
+    return Controls(on_step, on_resume, partial(_warn, job))
+
+
+def _warn(job: Job, overflow: Overflow) -> None:
+    """The caller gets the plain call's output, whatever it holds."""
+    logger.warning(
+        "%s: %s, so the output is not usable. Load the pipeline in a wider dtype, and call it with another URL.",
+        job.url,
+        overflow,
+    )
 
 
 def _arguments(pipeline: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    """The call, however it was spelled. Callbacks are left out: if one changes the loop, replay notices."""
+    """Describe the arguments alike, whether given by position or by name. Replay checks what callbacks do."""
     signature = inspect.signature(pipeline.__call__)
     signature.bind(*args, **kwargs)
     defaults = {name: describe(parameter.default) for name, parameter in signature.parameters.items()}

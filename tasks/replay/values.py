@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import json
 import math
@@ -38,54 +39,81 @@ def is_cache_state(kind: type) -> bool:
     return kind.__module__.startswith("diffusers.hooks.") and kind.__name__.endswith("State")
 
 
-def pack(value: Any, home: torch.device, keep: Keep) -> Any:
+class Aliases:
+    """Finds the tensors that alias one of a model's parameters, whose name can then be stored in their place."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        plain = (pair for pair in model.named_parameters() if not hasattr(pair[1], "__tensor_flatten__"))
+        self._parameters = {name: each for name, each in plain if each.layout == torch.strided and not each.is_meta}
+        self._names = {parameter.data_ptr(): name for name, parameter in self._parameters.items()}
+
+    def name_of(self, tensor: torch.Tensor) -> str | None:
+        name = self._names.get(tensor.data_ptr())
+        # Offloading may have moved the parameter since, and another tensor may have its address now.
+        return name if name is not None and _memory(self._parameters[name]) == _memory(tensor) else None
+
+    def view(self, name: str, shape: list[int], strides: list[int]) -> torch.Tensor:
+        if name not in self._parameters:
+            raise Unstorable(f"a view of {name}, which is not loaded")
+        return self._parameters[name].data.as_strided(shape, strides)
+
+
+def _memory(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.numel()
+
+
+def pack(value: Any, home: torch.device, keep: Keep, aliases: Aliases | None = None) -> Any:
     """Tensors on the `home` device come back on whichever device is home then."""
-    kind = type(value)
+    kind, inner = type(value), functools.partial(pack, home=home, keep=keep, aliases=aliases)
     if kind in _PLAIN or isinstance(value, np.generic):
         return value
     if kind in (torch.Tensor, torch.nn.Parameter) and value.layout == torch.strided and not value.is_meta:
-        return _pack_tensor(value, home, keep)
+        return _pack_tensor(value, home, keep, aliases)
     if kind is np.ndarray and value.dtype != object:
         return {"array": value.copy()}
     if kind is torch.device:
         return {"device": None if value == home else str(value)}
     if kind in _SEQUENCES.values():
-        return {kind.__name__: [pack(item, home, keep) for item in value]}
+        return {kind.__name__: [inner(item) for item in value]}
     if kind is dict:
-        return {"dict": [[pack(key, home, keep), pack(item, home, keep)] for key, item in value.items()]}
+        return {"dict": [[inner(key), inner(item)] for key, item in value.items()]}
     if is_cache_state(kind):
-        return {"cache": _class_name(kind), "fields": pack(vars(value), home, keep)}
+        return {"cache": _class_name(kind), "fields": inner(vars(value))}
     if dataclasses.is_dataclass(kind) and isinstance(value, _output_bases()):
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(kind)}
-        return {"output": _class_name(kind), "fields": pack(fields, home, keep)}
+        return {"output": _class_name(kind), "fields": inner(fields)}
     raise Unstorable(f"a {kind.__name__}")
 
 
-def unpack(packed: Any, home: torch.device) -> Any:
+def unpack(packed: Any, home: torch.device, aliases: Aliases | None = None) -> Any:
     if not isinstance(packed, dict):
         return packed
+    if aliases is not None and "parameter" in packed:
+        return aliases.view(packed["parameter"], packed["shape"], packed["strides"]).to(packed.get("on", home))
     if "shape" in packed:
         return _unpack_tensor(packed, home)
     if "cache" in packed:
         state: Any = object.__new__(_cache_class(packed["cache"]))
-        vars(state).update(unpack(packed["fields"], home))
+        vars(state).update(unpack(packed["fields"], home, aliases))
         return state
     if "output" in packed:
-        return _output_class(packed["output"])(**unpack(packed["fields"], home))
+        return _output_class(packed["output"])(**unpack(packed["fields"], home, aliases))
     ((tag, content),) = packed.items()
     if tag == "array":
         return content
     if tag == "device":
         return torch.device(content) if content else home
     if tag == "dict":
-        return {unpack(key, home): unpack(item, home) for key, item in content}
-    return _SEQUENCES[tag](unpack(item, home) for item in content)
+        return {unpack(key, home): unpack(item, home, aliases) for key, item in content}
+    return _SEQUENCES[tag](unpack(item, home, aliases) for item in content)
 
 
-def _pack_tensor(tensor: torch.Tensor, home: torch.device, keep: Keep) -> dict[str, Any]:
+def _pack_tensor(tensor: torch.Tensor, home: torch.device, keep: Keep, aliases: Aliases | None) -> dict[str, Any]:
     packed: dict[str, Any] = {"shape": list(tensor.shape)}
     if tensor.device != home:
         packed["on"] = str(tensor.device)
+    if aliases is not None and (name := aliases.name_of(tensor)):
+        return {**packed, "parameter": name, "strides": list(tensor.stride())}
     if keep == "shape" and tensor.is_floating_point():
         return {**packed, "dtype": tensor.dtype}
     # Kernels are chosen by memory layout, so the same values with other strides can round differently.

@@ -5,6 +5,7 @@ import os
 import torch
 
 from tests.support import tiny, tiny_media
+from tests.tasks.replay.helpers import quantized
 
 
 def ddpm():
@@ -32,6 +33,20 @@ def minimax():
 
     pipe.__class__ = WithText
     return pipe
+
+
+def int8():
+    return quantized(tiny.ddpm()[0], "bitsandbytes")
+
+
+def overflowing(dtype=torch.float32):
+    """OVERFLOW in the environment names a model whose last layer gives values that only float16 cannot hold."""
+    pipe = tiny.sd()[0]
+    if name := os.environ.get("OVERFLOW"):
+        model = pipe.vae.decoder if name == "vae" else pipe.unet
+        model.conv_norm_out.weight.data.fill_(6e4)
+        model.conv_out.weight.data.mul_(1e-4)
+    return pipe.to(dtype)
 
 
 def troubled():

@@ -1,6 +1,7 @@
 """Compare a resumed call with plain diffusers, and count the work that it does."""
 
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -68,6 +69,53 @@ def check_resumes_exactly(build, url, steps=3):
         assert_same(call(stepsafe.resumable(pipe, url), arguments), expected)
     assert not repeated
     return expected
+
+
+class HandsOverItsScales(torch.nn.Module):
+    """An int8 layer that moves its weights from the parameter to a helper at first use."""
+
+    def __init__(self, linear):
+        super().__init__()
+        scale = linear.weight.detach().abs().max() / 127
+        self.weight = torch.nn.Parameter((linear.weight / scale).round().to(torch.int8), requires_grad=False)
+        self.weight.scale = scale
+        self.kernel = SimpleNamespace(weight=None, scale=1.0)
+
+    def forward(self, inputs):
+        if self.weight.scale is not None:
+            self.kernel.scale, self.weight.scale = self.weight.scale, None
+        if self.kernel.weight is None:
+            self.kernel.weight = self.weight.data.t()
+        return inputs @ (self.kernel.weight * self.kernel.scale)
+
+
+class RepacksItsWeight(torch.nn.Module):
+    """Rewrites its weight at first use, and notes that in a flag."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.weight, self.is_packed = linear.weight, False
+
+    def forward(self, inputs):
+        if not self.is_packed:
+            self.weight.data, self.is_packed = self.weight.data.flip(0), True
+        return inputs @ self.weight.flip(0).t()
+
+
+def _bitsandbytes(linear):
+    from bitsandbytes.nn import Linear8bitLt
+
+    layer = Linear8bitLt(linear.in_features, linear.out_features, has_fp16_weights=False, threshold=6.0)
+    layer.load_state_dict(linear.state_dict())
+    return layer.to("cpu")
+
+
+def quantized(pipe, kind):
+    make = {"bitsandbytes": _bitsandbytes, "handing over": HandsOverItsScales, "repacking": RepacksItsWeight}[kind]
+    for name, module in list(pipe.unet.named_modules()):
+        if type(module) is torch.nn.Linear:
+            pipe.unet.set_submodule(name, make(module).eval())
+    return pipe
 
 
 def pixels(path):

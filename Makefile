@@ -2,7 +2,8 @@
 PYTHON ?= python3
 WORKERS ?= 2
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest -n $(WORKERS)
+# tests/conftest.py puts the longest tests first, and xdist must keep that order.
+PYTEST := $(BIN)/pytest --no-loadscope-reorder
 LINKS := $(addprefix stepsafe/,deployments flows storage tasks)
 
 .PHONY: demo test test-quick test-slow lint format benchmark s3-server constraints
@@ -11,13 +12,14 @@ demo: .venv/has-base  ## generate, get killed, resume, and compare with plain di
 	$(BIN)/python examples/demo.py
 
 test: .venv/has-dev s3-server  ## all but the slow tests
-	$(PYTEST) --dist loadfile --no-loadscope-reorder
+	$(PYTEST) -n $(WORKERS) --dist loadfile
 
 test-quick: .venv/has-dev s3-server  ## for daily work: nothing that starts the command or a Prefect server
-	$(PYTEST) --dist loadfile -m "not slow and not e2e"
+	$(PYTEST) -n $(WORKERS) --dist loadfile -m "not slow and not e2e"
 
 test-slow: .venv/has-dev s3-server  ## soaks, and recovery at the real time windows
-	$(PYTEST) -m slow
+	@# One more worker, because some of these only wait. With no groups, loadgroup deals the tests out one by one.
+	$(PYTEST) -n $$(($(WORKERS) + 1)) --dist loadgroup -m slow
 
 lint: .venv/has-dev | $(LINKS)
 	$(BIN)/ruff check .

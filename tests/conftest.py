@@ -1,11 +1,14 @@
+import contextlib
 import os
 import signal
+import sys
 import tempfile
 import uuid
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from stepsafe.tasks.process.child import starting_up
 from tests.support import processes, s3
 
 pytest.register_assert_rewrite("tests.support.stack")
@@ -24,11 +27,66 @@ os.environ.update(
 )
 for name in ("STEPSAFE_STORE", "PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "AWS_PROFILE"):
     os.environ.pop(name, None)
+# Some container images set this, and then every process that a test starts would compile its imports again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+# Parallel runs hand these out first and in this order, so that no worker is left alone with a long one at the end.
+LONGEST_FIRST = [
+    # Its two slow tests mostly wait, and one of them is timed, so they run while only one soak does.
+    "deployments/test_recovery.py",
+    "drill/test_drill.py::test_soak",
+    "deployments/test_deployments.py",
+    "generation/test_scale_out.py",
+    "cli/test_run.py",
+    "drill/test_drill.py",
+    "training/test_flow.py",
+    "replay/test_pipelines.py",
+    "recipes/test_examples.py",
+    "storage/test_crashes.py",
+    "deployments/test_up.py",
+]
+_S3_SERVER = pytest.StashKey()
+
+
+def _s3_server_of(config):
+    """The endpoint and the folder of the run's one S3 server, which starts when it is first asked for."""
+    if hasattr(config, "workerinput"):
+        return config.workerinput["s3_server"]
+    if _S3_SERVER not in config.stash and s3.find_weed():
+        cleanup = contextlib.ExitStack()
+        config.add_cleanup(cleanup.close)
+        folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stepsafe-s3-"))
+        config.stash[_S3_SERVER] = cleanup.enter_context(s3.starting_server(folder)), folder
+    return config.stash.get(_S3_SERVER, None)
+
+
+def pytest_configure_node(node):
+    """In a parallel run, the S3 server starts while the workers import."""
+    node.workerinput["s3_server"] = _s3_server_of(node.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with starting_up():
+        return (yield)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    with_processes = {item.path for item in items if item.get_closest_marker("e2e")}
+
+    def place(item):
+        listed = [index for index, name in enumerate(LONGEST_FIRST) if name in item.nodeid]
+        return min(listed, default=len(LONGEST_FIRST)), item.path not in with_processes
+
+    items.sort(key=place)
 
 
 def pytest_runtest_setup(item):
@@ -51,11 +109,12 @@ def _no_process_outlives_its_test():
 
 
 @pytest.fixture(scope="session")
-def s3_endpoint(tmp_path_factory):
-    if s3.find_weed() is None:
+def s3_endpoint(pytestconfig):
+    if (server := _s3_server_of(pytestconfig)) is None:
         (pytest.fail if os.environ.get("STEPSAFE_TESTS_SKIP_NOTHING") else pytest.skip)(s3.HOW_TO_INSTALL)
-    with s3.s3_server(tmp_path_factory.mktemp("s3")) as endpoint:
-        yield endpoint
+    endpoint, folder = server
+    s3.await_bucket(endpoint, folder)
+    return endpoint
 
 
 @pytest.fixture

@@ -57,7 +57,7 @@ def test_the_reference_has_every_command_option_and_public_name():
     assert [name for name in stepsafe.__all__ if f"`stepsafe.{name}`" not in REFERENCE] == []
 
 
-@pytest.mark.parametrize("page", ["storage.md", pytest.param("drill.md", marks=pytest.mark.e2e)])
+@pytest.mark.parametrize("page", ["storage.md", pytest.param("drill.md", marks=pytest.mark.slow)])
 def test_the_python_example_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "examples").symlink_to(ROOT / "examples")

@@ -53,30 +53,29 @@ def test_the_wheel_holds_every_source_file_under_one_name(repository, wheel):
     assert {name.partition("/")[0] for name in packed} == {"stepsafe"}
 
 
-@pytest.mark.parametrize(("source", "options"), [("wheel", []), ("git", ["--direct"])], ids=["wheel", "git"])
-def test_installed_it_runs_the_example_beside_a_users_own_flows_and_tasks(request, tmp_path, source, options):
-    environment = tmp_path / "environment"
+def install(requirement, environment):
+    """Install into a new virtual environment, and return its site-packages folder."""
     venv.create(environment, symlinks=True)
     # The dependencies are borrowed. Their folder's own .pth files are not read, so the checkout is out of sight.
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    requirement = (
-        request.getfixturevalue("wheel")
-        if source == "wheel"
-        else f"git+{request.getfixturevalue('repository').as_uri()}"
-    )
+    options = ["--no-deps", "--no-build-isolation", "--ignore-installed", "--no-compile"]
+    run(environment / "bin/python", "-m", "pip", "install", *options, requirement, cwd=environment)
+    return packages
+
+
+def test_an_install_from_git_has_the_files_of_the_wheel(repository, wheel, tmp_path):
+    packages, archive = install(f"git+{repository.as_uri()}", tmp_path), zipfile.ZipFile(wheel)
+    installed = {str(path.relative_to(packages)): path for path in packages.glob("stepsafe/**/*") if path.is_file()}
+    expected = {name: archive.read(name) for name in archive.namelist() if name.startswith("stepsafe/")}
+    assert {name: path.read_bytes() for name, path in installed.items()} == expected
+    assert "drill" in run(tmp_path / "bin/stepsafe", "--help", cwd=tmp_path)
+
+
+def test_installed_it_runs_the_example_beside_a_users_own_flows_and_tasks(wheel, tmp_path):
+    environment = tmp_path / "environment"
+    install(wheel, environment)
     python = environment / "bin/python"
-    run(
-        python,
-        "-m",
-        "pip",
-        "install",
-        "--no-deps",
-        "--no-build-isolation",
-        "--ignore-installed",
-        requirement,
-        cwd=tmp_path,
-    )
 
     project = tmp_path / "project"
     for folder in FOLDERS:
@@ -88,5 +87,5 @@ def test_installed_it_runs_the_example_beside_a_users_own_flows_and_tasks(reques
         environment
     )
     shorter = ["--set", "steps=3", "--set", "count=2"]
-    run(environment / "bin/stepsafe", "run", "generate-cifar.yaml", *shorter, *options, **inside)
+    run(environment / "bin/stepsafe", "run", "generate-cifar.yaml", *shorter, **inside)
     assert sorted(path.name for path in project.glob("runs/cifar/outputs/*.png")) == ["00000.png", "00001.png"]

@@ -21,7 +21,7 @@ from tests.support.stack import alive, kill_tree
 
 pytestmark = pytest.mark.e2e
 
-CIFAR = ROOT / "examples/generate-cifar.yaml"
+CIFAR = [ROOT / "examples/generate-cifar.yaml", "--set", "count=4", "--set", "batch_size=2"]
 
 
 def plain_diffusers():
@@ -30,8 +30,8 @@ def plain_diffusers():
 
     pipe = DiffusionPipeline.from_pretrained("google/ddpm-cifar10-32")
     pipe.scheduler = DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
-    batches = [[torch.Generator("cpu").manual_seed(first + i) for i in range(4)] for first in (0, 4)]
-    images = [image for each in batches for image in pipe(4, generator=each, num_inference_steps=25).images]
+    batches = [[torch.Generator("cpu").manual_seed(first + i) for i in range(2)] for first in (0, 2)]
+    images = [image for each in batches for image in pipe(2, generator=each, num_inference_steps=25).images]
     return [np.asarray(image).tobytes() for image in images]
 
 
@@ -69,7 +69,7 @@ def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
     def is_migrating():
         return any(path.stat().st_size > 100_000 for path in home.glob(".prefect.db.new/migrated*"))
 
-    with running(CIFAR) as command:
+    with running(*CIFAR) as command:
         wait_while_running(command, is_migrating)
         family = psutil.Process(command.pid).children(recursive=True)
         command.kill()
@@ -78,13 +78,13 @@ def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
 
     saved = [0]
     for step in (5, 30):
-        with running(CIFAR) as command:
+        with running(*CIFAR) as command:
             wait_while_running(command, lambda step=step: committed_steps(job) >= step)
             os.killpg(command.pid, signal.SIGKILL)
             command.wait()
         saved.append(committed_steps(job))
 
-    with running(CIFAR, "--json") as command:
+    with running(*CIFAR, "--json") as command:
         wait_while_running(command, lambda: committed_steps(job) > saved[-1])
         (child,) = psutil.Process(command.pid).children()
         child.kill()
@@ -99,7 +99,7 @@ def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
     with closing(sqlite3.connect(home / "prefect.db")) as database:
         query = "select run_count from task_run where name = 'batch 2 of 2' and state_name = 'Completed'"
         assert database.execute(query).fetchall() == [(2,)], "the child's death was a retry of a Prefect task"
-    pixels = [np.asarray(Image.open(tmp_path / f"runs/cifar/outputs/{i:05}.png")).tobytes() for i in range(8)]
+    pixels = [np.asarray(Image.open(tmp_path / f"runs/cifar/outputs/{i:05}.png")).tobytes() for i in range(4)]
     assert pixels == start(plain_diffusers).result()
 
     # With no torch to import, no process can load a model.
@@ -107,7 +107,7 @@ def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
     (tmp_path / "broken/torch/__init__.py").write_text(
         f"open({str(tmp_path / 'imported')!r}, 'w'); raise SystemExit(9)"
     )
-    again = stepsafe("run", CIFAR, env={**os.environ, "PYTHONPATH": str(tmp_path / "broken")})
+    again = stepsafe("run", *CIFAR, env={**os.environ, "PYTHONPATH": str(tmp_path / "broken")})
     assert again.returncode == 0, again.stderr
     assert str(tmp_path / "runs/cifar/outputs") in again.stdout
     assert not (tmp_path / "imported").exists()

@@ -27,13 +27,15 @@ def train(run, total_steps=20):
     print("token:", os.environ.get("TOKEN"))
     pass_through("load")
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.8)
-    run.track(model=model, optimizer=optimizer)
+    # Momentum by hand, because torch.optim would add seconds of imports to each of the many restarts.
+    momentum = {name: torch.zeros_like(weight) for name, weight in model.named_parameters()}
+    run.track(model=model, momentum=momentum)
     for step in run.steps(total_steps):
         pass_through(step.index)
         inputs = torch.randn(32, 4)
         loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
+        for name, weight in model.named_parameters():
+            weight.data -= 0.02 * momentum[name].mul_(0.8).add_(weight.grad)
+        model.zero_grad()
         run.log(loss=loss)

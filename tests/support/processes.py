@@ -14,12 +14,14 @@ _started = []
 
 
 def wait_until(condition, timeout=180, what=None):
-    """Poll until the condition returns something true, and return that."""
+    """Poll until the condition returns something true, and return that. A costly condition is polled less often."""
     deadline = time.monotonic() + timeout
-    while not (value := condition()):
+    while True:
+        before = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, f"gave up waiting for {what or condition}"
-        time.sleep(0.01)
-    return value
+        time.sleep(min(max(0.01, 9 * (time.thread_time() - before)), 1))
 
 
 def free_port():

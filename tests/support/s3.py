@@ -68,9 +68,27 @@ def _takes_writes(s3):
     return True
 
 
+def await_bucket(endpoint, folder):
+    """Wait until the server takes writes to the bucket BUCKET. That is about 20 s after its start."""
+    s3 = client(endpoint)
+    try:
+        wait_until(lambda: _takes_writes(s3), what="the S3 server")
+    except AssertionError as error:
+        error.add_note((Path(folder) / "server.log").read_text()[-2000:])
+        raise
+
+
 @contextlib.contextmanager
 def s3_server(folder):
     """Yields the endpoint of a server that has the bucket BUCKET."""
+    with starting_server(folder) as endpoint:
+        await_bucket(endpoint, folder)
+        yield endpoint
+
+
+@contextlib.contextmanager
+def starting_server(folder):
+    """Yields the endpoint at once, so that the caller can do something else before `await_bucket`."""
     identities = [
         {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
         for key, actions in [(KEY, ["Admin", "Read", "Write", "List"]), (READ_ONLY_KEY, ["Read", "List"])]
@@ -87,11 +105,7 @@ def s3_server(folder):
     with open(Path(folder) / "server.log", "wb") as log:
         server = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder, start_new_session=True)
     try:
-        endpoint = f"http://127.0.0.1:{ports['s3']}"
-        s3 = client(endpoint)
-        wait_until(lambda: server.poll() is not None or _takes_writes(s3), what="the S3 server")
-        assert server.poll() is None, (Path(folder) / "server.log").read_text()[-2000:]
-        yield endpoint
+        yield f"http://127.0.0.1:{ports['s3']}"
     finally:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)

@@ -34,27 +34,22 @@ def test_generation_on_s3_passes_and_leaves_nothing(generation_job, s3_url):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize(
-    ("forget", "cause", "first_to_differ"),
-    [
-        ("optimizer", "the optimizer `optimizer` (AdamW) is not tracked", "model.0.weight"),
-        ("scheduler", "the scheduler `scheduler` (LambdaLR) is not tracked", "optimizer.param_groups.0.lr"),
-        ("noise", "the random generator `noise` (Generator) is not tracked", "model.0.weight"),
-    ],
-    ids=["optimizer", "scheduler", "generator"],
-)
-def test_untracked_state_fails_the_drill_and_is_named(training_job, forget, cause, first_to_differ):
-    report = stepsafe.drill(training_job(forget=forget), kills=1)
+def test_untracked_state_fails_the_drill_and_is_named(training_job):
+    report = stepsafe.drill(training_job(forget=["head", "scheduler", "noise"]), kills=1)
     assert report.verdict == "different"
-    assert report.causes == [f"{cause}: pass it to run.track"]
-    assert first_to_differ in report.first_names
+    assert sorted(report.causes) == [
+        "the optimizer `head` (SGD) is not tracked: pass it to run.track",
+        "the random generator `noise` (Generator) is not tracked: pass it to run.track",
+        "the scheduler `scheduler` (LambdaLR) is not tracked: pass it to run.track",
+    ]
+    assert {"model.0.weight", "model.2.weight", "optimizer.param_groups.0.lr"} <= set(report.first_names)
     assert 1 < report.first_step <= report.faults[0].step + 2
-    assert cause in str(report)
+    assert all(cause in str(report) for cause in report.causes)
 
 
 @pytest.mark.e2e
 def test_a_nondeterministic_recipe_is_called_that(training_job):
-    result = invoke("drill", training_job(forget="seed"))
+    result = invoke("drill", training_job(forget=["seed"]))
     assert result.returncode == 1
     assert result.stdout.startswith("nondeterministic")
     assert "first differ after step 1," in result.stdout

@@ -101,12 +101,14 @@ def outcome(url):
     return {path: np.asarray(value).tolist() for path, value in leaves(store.load().state)}, store.log()
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_the_flax_example_is_exact_after_a_kill_at_every_step(devices, tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("devices", "kills"), [(1, [1, 2, 3, 4]), (2, [4]), pytest.param(2, [1, 2, 3, 4], marks=pytest.mark.slow)], ids=str
+)
+def test_the_flax_example_is_exact_after_kills(devices, kills, tmp_path, monkeypatch):
     monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path / "compiled"))
     monkeypatch.setenv("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
     start(on_devices, devices, run_example, tmp_path / "unbroken").result()
-    for step in range(1, 5):
+    for step in kills:
         assert start(on_devices, devices, run_example, tmp_path / "killed", step).wait() == -signal.SIGKILL
     assert CheckpointStore(tmp_path / "killed").steps()[-1] >= 2
     start(on_devices, devices, run_example, tmp_path / "killed").result()

@@ -45,10 +45,17 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 @dataclass(frozen=True)
 class Limits:
-    """What is left of a budget: a number of new steps, and a deadline as a Unix time."""
+    """What is left of a budget."""
 
     max_steps: int | None = None
     deadline: float | None = None
+    """When `max_time` is used up, by `time.monotonic`: setting the machine's clock must not change a duration."""
+    stop_at: float | None = None
+    """A Unix time. A time of day does follow the machine's clock."""
+
+    def reached(self, new_steps: int) -> bool:
+        pairs = [(new_steps, self.max_steps), (time.monotonic(), self.deadline), (time.time(), self.stop_at)]
+        return any(limit is not None and now >= limit for now, limit in pairs)
 
 
 class Stopper:
@@ -62,9 +69,7 @@ class Stopper:
     def reason(self, new_steps: int) -> PauseReason | None:
         if _signalled:
             return "signal"
-        out_of_steps = self._limits.max_steps is not None and new_steps >= self._limits.max_steps
-        out_of_time = self._limits.deadline is not None and time.time() >= self._limits.deadline
-        return "budget" if out_of_steps or out_of_time else None
+        return "budget" if self._limits.reached(new_steps) else None
 
     def defer_signals(self) -> None:
         """From now on a signal is only noted, so that the loop stops between two steps and not inside one.
@@ -98,13 +103,13 @@ def limits_for(job: Job, budget: Budget, run_id: str) -> Limits:
     if (start := job.records.get(name)) is None:
         job.records.create(name, {"time": time.time(), "step": steps})
         start = job.records.get(name)
-    deadlines = []
-    if budget.max_time is not None:
-        deadlines.append(start["time"] + budget.max_time)
-    if budget.stop_at is not None:
-        deadlines.append(next_time_of_day(budget.stop_at, after=start["time"]))
-    steps_left = None if budget.max_steps is None else max(0, start["step"] + budget.max_steps - steps)
-    return Limits(steps_left, min(deadlines, default=None))
+    # The wall clock is the only one that an earlier process, perhaps on another machine, shares with this one.
+    began = time.monotonic() - max(0, time.time() - start["time"])
+    return Limits(
+        max_steps=None if budget.max_steps is None else max(0, start["step"] + budget.max_steps - steps),
+        deadline=None if budget.max_time is None else began + budget.max_time,
+        stop_at=None if budget.stop_at is None else next_time_of_day(budget.stop_at, after=start["time"]),
+    )
 
 
 def next_time_of_day(stop_at: str, after: float) -> float:

@@ -43,7 +43,7 @@ from stepsafe.tasks.replay.pipeline import Parts, components_of, fingerprint
 from stepsafe.tasks.replay.values import describe
 from stepsafe.tasks.rng import derive_seed, seed_generators
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.stopping import Limits, Stopper
+from stepsafe.tasks.stopping import Stopper
 
 _BAD_VALUES = (ValueError, TypeError, LookupError, AssertionError, ArithmeticError)
 _BAD_CODE = (AttributeError, NameError, ImportError, NotImplementedError)
@@ -205,7 +205,7 @@ class BatchGenerator:
             self.job,
             assignment.batch.stream,
             cadence=self.spec.checkpoint.options().cadence(default=Cadence(every_steps=1)),
-            stop=Stopper(Limits(assignment.max_steps, assignment.deadline)),
+            stop=Stopper(assignment.limits),
             attempt=lambda: nullcontext(self.attempt),  # it outlasts the batch
         )
         with Journal.claim(checkpointer) as journal:

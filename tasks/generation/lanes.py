@@ -194,8 +194,7 @@ class Lanes:
             steps_done=self._steps_done,
             steps_before=self._steps_before,
             steps_planned=self._steps_planned,
-            max_steps=limits.max_steps,
-            deadline=limits.deadline,
+            limits=limits,
         )
         result = self._call(lane, "generate_batch", assignment=assignment.to_json())
         left = None if limits.max_steps is None else limits.max_steps - result["new_steps"]

@@ -16,6 +16,7 @@ from stepsafe.tasks.inputs.text import as_western
 from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.specs.rows import read_prompts
+from stepsafe.tasks.stopping import Limits
 
 logger = logging.getLogger(__name__)
 
@@ -237,8 +238,7 @@ class Assignment:
     """Steps in the batches that had finished before this run began."""
     steps_planned: int
     """Steps that the remaining batches ask for."""
-    max_steps: int | None
-    deadline: float | None
+    limits: Limits
 
     def goal_if(self, steps_taken: int | None) -> int:
         """Returns the job's total steps if every batch takes as many more or fewer than asked as this one does."""
@@ -249,4 +249,4 @@ class Assignment:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Assignment:
-        return cls(**{**fields, "batch": Batch(**fields["batch"])})
+        return cls(**{**fields, "batch": Batch(**fields["batch"]), "limits": Limits(**fields["limits"])})

@@ -1,4 +1,5 @@
 import datetime
+import time
 import zoneinfo
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.specs.base import BudgetSpec
 from stepsafe.tasks.stopping import Limits, limits_for, next_time_of_day
+from tests.support.processes import wait_until
 
 
 @pytest.fixture
@@ -73,12 +75,27 @@ def test_a_budget_belongs_to_one_run(job):
     commit(job, 2)
     first = limits_for(job, budget, "tonight")
     commit(job, 7)
-    assert limits_for(job, budget, "tonight") == Limits(3, first.deadline)
+    assert limits_for(job, budget, "tonight") == Limits(3, pytest.approx(first.deadline, abs=0.1))
     commit(job, 11)
     assert limits_for(job, budget, "tonight").max_steps == 0
     tomorrow = limits_for(job, budget, "tomorrow")
     assert tomorrow.max_steps == 8
     assert tomorrow.deadline > first.deadline
+
+
+def test_setting_the_clock_moves_a_time_of_day_but_not_a_duration(job, monkeypatch):
+    def limits(**budget):
+        return limits_for(job, BudgetSpec(**budget).options(), "tonight")
+
+    an_hour, an_instant, until_seven = limits(max_time="1h"), limits(max_time=0.001), limits(stop_at="07:00")
+    now = time.time()
+    monkeypatch.setattr(time, "time", lambda: now + 2 * 86400)
+    assert not an_hour.reached(0)
+    assert until_seven.reached(0)
+
+    monkeypatch.setattr(time, "time", lambda: now - 86400)
+    wait_until(lambda: an_instant.reached(0))
+    assert limits(max_time="1h").deadline <= time.monotonic() + 3600
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,10 @@ class StoreUnavailable(StoreError):
     retryable = True
 
 
+class StoreFull(StoreError):
+    """The store has no room for a write. It can still delete."""
+
+
 class CorruptCheckpoint(StepsafeError):
     """Stored bytes are missing, malformed, or do not match their hash."""
 
@@ -71,7 +75,7 @@ class NewerFormat(StepsafeError):
 
 
 class Superseded(StepsafeError):
-    """A newer attempt owns the job, or the job was removed."""
+    """Another attempt has made a higher claim, or the job was removed."""
 
 
 class Diverged(StepsafeError):

@@ -13,7 +13,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from stepsafe.storage.errors import BadInput, StepsafeError, StoreError, StoreUnavailable
+from stepsafe.storage.errors import BadInput, StepsafeError, StoreError, StoreFull, StoreUnavailable
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -26,11 +26,11 @@ _BYTES_PER_TIMEOUT = 16 << 20
 
 _NO_PERMISSION = "Check the permissions and credentials, or choose another store"
 _NOT_A_FOLDER = "A file is where a folder should be, or the reverse: choose another place"
-_FULL = "Free some space and run again; earlier checkpoints are intact"
+FULL = "Free some space and run again; earlier checkpoints are intact"
 _FIXES: dict[int | None, str] = {
     **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], _NO_PERMISSION),
     **dict.fromkeys([errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP], _NOT_A_FOLDER),
-    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], _FULL),
+    **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], FULL),
     errno.ENAMETOOLONG: "Choose a shorter name",
     errno.ENOENT: "Check that the place exists and can be written",
 }
@@ -80,10 +80,14 @@ class Files(ABC):
         """Durably create or replace a file. Readers see the old bytes or the new, never a part."""
         self._request("write", path, lambda: self._publish(path, data))
 
+    def check_path(self, path: str) -> None:  # noqa: B027  (an object store takes any key)
+        """Raise StoreError if no file can have this path. It sends no request."""
+
     def create(self, path: str, data: bytes, before_retry: Callable[[], None] | None = None) -> bool:
         """Durably create a file unless it exists. True if it now holds `data`.
 
-        An error may hide a success, so the file is read back: data that no one else would write tells who won.
+        A request may succeed although its reply is lost, so after an error the file is read back. For that to tell
+        who won, `data` must be something that nobody else would write.
         """
         tried = False
 
@@ -142,7 +146,8 @@ class Files(ABC):
                 if verb == "read" and isinstance(error, FileNotFoundError):
                     raise FileNotFoundError(errno.ENOENT, "no such file", self.locate(path)) from None
                 if fix := self._fix(error):
-                    raise StoreError(f"Cannot {verb} {self.locate(path)}: {_describe(error)}. {fix}.") from error
+                    refusal = StoreFull if fix == FULL else StoreError
+                    raise refusal(f"Cannot {verb} {self.locate(path)}: {_describe(error)}. {fix}.") from error
                 failure = error
         raise StoreUnavailable(
             f"Cannot {verb} {self.locate(path)} after {TRIES} tries: {_describe(failure)}. "

@@ -7,6 +7,7 @@ import ctypes
 import errno
 import os
 import shutil
+import stat
 from collections.abc import Callable
 
 from stepsafe.storage.backends.files import Bytes, Files, temporary_beside
@@ -32,6 +33,15 @@ class LocalFiles(Files):
                     shutil.rmtree(self.locate(folder))
 
         self._request("delete", folder, remove)
+
+    def check_path(self, path: str) -> None:
+        def look() -> None:
+            # `lstat` itself fails if a name is too long, or if a file stands where a folder is needed.
+            with contextlib.suppress(FileNotFoundError):
+                if stat.S_ISDIR(os.lstat(self.locate(path)).st_mode):
+                    raise IsADirectoryError(errno.EISDIR, "it is a folder")
+
+        self._request("write", path, look)
 
     def delete_if_empty(self) -> None:
         with contextlib.suppress(OSError):

@@ -18,7 +18,7 @@ from aiobotocore.httpsession import AIOHTTPSession
 from botocore import exceptions
 from fsspec.asyn import sync
 
-from stepsafe.storage.backends.files import Bytes, Files, join, request_timeout
+from stepsafe.storage.backends.files import FULL, Bytes, Files, join, request_timeout
 from stepsafe.storage.errors import BadInput
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class S3Files(Files):
 
         def abort() -> tuple[str, ...]:
             prefix = self._folder_key("")
-            pages = self._pages("list_multipart_uploads", ("KeyMarker", "UploadIdMarker"), Prefix=prefix)
+            pages = self._pages("list_multipart_uploads", Prefix=prefix)
             uploads = [each for page in pages for each in page.get("Uploads", ()) if each["Key"].startswith(prefix)]
             for upload in () if dry_run else uploads:
                 self._call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
@@ -97,14 +97,14 @@ class S3Files(Files):
     def _list(self, folder: str) -> dict[str, int | None]:
         prefix = self._folder_key(folder)
         found: dict[str, int | None] = {}
-        for page in self._pages("list_objects_v2", ("ContinuationToken",), Prefix=prefix, Delimiter="/"):
+        for page in self._pages("list_objects_v2", Prefix=prefix, Delimiter="/"):
             found.update({each["Prefix"][len(prefix) : -1]: None for each in page.get("CommonPrefixes", ())})
             found.update(_sizes(page, prefix))
         return found
 
     def _walk(self, folder: str) -> dict[str, int]:
         prefix = self._folder_key(folder)
-        pages = self._pages("list_objects_v2", ("ContinuationToken",), Prefix=prefix)
+        pages = self._pages("list_objects_v2", Prefix=prefix)
         return {name: size for page in pages for name, size in _sizes(page, prefix).items()}
 
     def _publish(self, path: str, data: Bytes) -> None:
@@ -153,7 +153,7 @@ class S3Files(Files):
         if _status(error) in (401, 403):
             return f"{_CREDENTIALS} and what they may do in this bucket"
         if _status(error) == 507:
-            return "Free some space and run again; earlier checkpoints are intact"
+            return FULL
         curable = _status(error) >= 500 or _status(error) in _RETRY_STATUSES or _code(error) in _RETRY_CODES
         return None if curable else "Check the store's URL, region and AWS_ENDPOINT_URL"
 
@@ -161,13 +161,17 @@ class S3Files(Files):
         key = join(self._prefix, folder)
         return f"{key}/" if key else ""
 
-    def _pages(self, method: str, markers: tuple[str, ...], **arguments: Any) -> Iterator[dict[str, Any]]:
-        while True:
-            page = self._call(method, **arguments)
+    def _pages(self, method: str, **arguments: Any) -> Iterator[dict[str, Any]]:
+        """Each page is one request, with a timeout of its own."""
+        filesystem = self._session()
+        client = sync(filesystem.loop, self._client, filesystem, timeout=request_timeout())
+        pages = aiter(client.get_paginator(method).paginate(Bucket=self._bucket, **filesystem.req_kw, **arguments))
+        while page := sync(filesystem.loop, anext, pages, None, timeout=request_timeout()):
             yield page
-            if not page.get("IsTruncated"):
-                return
-            arguments.update({marker: page[f"Next{marker}"] for marker in markers})
+
+    async def _client(self, filesystem: Any) -> Any:
+        await filesystem.set_session()
+        return await filesystem.get_s3(self._bucket)
 
     def _session(self) -> Any:
         settings = tuple(sorted((name, value) for name, value in os.environ.items() if name.startswith("AWS_")))
@@ -177,13 +181,9 @@ class S3Files(Files):
         filesystem = self._session()
         extra = filesystem.s3_additional_kwargs if method in ("put_object", "create_multipart_upload") else {}
 
-        async def send() -> dict[str, Any]:
-            await filesystem.set_session()
-            client = await filesystem.get_s3(self._bucket)
-            reply: dict[str, Any] = await getattr(client, method)(
-                Bucket=self._bucket, **filesystem.req_kw, **extra, **arguments
-            )
-            return reply
+        async def send() -> Any:
+            request = getattr(await self._client(filesystem), method)
+            return await request(Bucket=self._bucket, **filesystem.req_kw, **extra, **arguments)
 
         # The whole request is timed: botocore's read timeout does not cover a PUT to a silent server.
         reply: dict[str, Any] = sync(filesystem.loop, send, timeout=request_timeout(len(arguments.get("Body", b""))))

@@ -141,6 +141,19 @@ def test_a_full_disk_keeps_the_earlier_checkpoints(url):
     assert verify_job(Job(url)).ok
 
 
+def test_a_listing_of_several_pages_is_whole_even_if_one_page_fails(s3_url, proxy):
+    files = open_files(s3_url)
+    for name in "abcde":
+        files.publish(f"folder/{name}", b"data")
+    filesystem = files._session()
+    faults = iter([503])
+    proxy.fault, proxy.requests = lambda method, path: next(faults, None) if "continuation" in path else None, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(filesystem, "req_kw", {"MaxKeys": 2})
+        assert files.list("folder") == dict.fromkeys("abcde", 4)
+    assert len(proxy.requests) == 2 + 3
+
+
 def test_a_large_file_goes_to_s3_in_parts(s3_url, s3_endpoint, monkeypatch):
     monkeypatch.setattr(s3_files, "PART_BYTES", 5 << 20)
     data = random.Random(0).randbytes((10 << 20) + 7)

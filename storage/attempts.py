@@ -18,10 +18,12 @@ from stepsafe.storage.status import (
     GOAL,
     AttemptRecord,
     committed_steps,
+    done_batches,
     job_status,
     publish_latest,
     read_attempts,
     record_name,
+    stream_heads,
 )
 from stepsafe.storage.store import CheckpointStore
 
@@ -88,7 +90,7 @@ class Attempt:
         self._record.saving_seconds += saving_seconds
 
     def ensure_newest(self) -> None:
-        """Raise Superseded if a later attempt has taken this one's work, which a claim would now take back."""
+        """Raise Superseded if a later attempt does this one's batches. A new claim here would stop that attempt."""
         for other in read_attempts(self._job, after=self._others_checked, settle=False):
             if other.overlaps(self._record):
                 raise Superseded(f"Attempt {other.number} has taken over {self._job.url}, so this one has stopped.")
@@ -121,16 +123,23 @@ class Attempt:
             self._write(with_latest)
 
     def _write(self, with_latest: bool) -> None:
-        """The work never waits for this log, nor fails with it: a store that is down shows at the next save."""
+        """Store the heartbeat, and look for a stop request. Errors are only logged: the next save will meet them."""
         job = self._job
         try:
             job.ensure_is(job.require())
             job.records.put(record_name(self.number), asdict(replace(self._record, heard=time.time())))
             self.stop_requested = (job.records.get_or_ignore(_STOP) or {}).get("up_to", 0) >= self.number
             if with_latest:
+                self._write_receipts()
                 publish_latest(job)
         except StepsafeError as error:
             logger.debug(f"No heartbeat: {error}")
+
+    def _write_receipts(self) -> None:
+        """Here and not in the commit, so that a save costs no request for it."""
+        if self._record.steps_computed or self._record.resumed_from:
+            for stream, entry in stream_heads(self._job, done_batches(self._job)):
+                stream.write_receipt(entry)
 
 
 def _ending(error: BaseException | None) -> str:
@@ -144,9 +153,9 @@ def _ending(error: BaseException | None) -> str:
 
 
 def record_early_failure(job: Job, error: BaseException) -> None:
-    """A failure before the first step shows in `status`, and lets a job with nothing saved be defined anew.
+    """Record a failure before the first step, so that `status` shows it and a job with nothing saved can be redefined.
 
-    It leaves no mark on a job that is running or finished, nor does a refusal on one that has checkpoints.
+    Nothing is recorded on a job that is running or finished, nor for bad input to a job that has checkpoints.
     """
     if not isinstance(error, Exception) or isinstance(error, Paused | Superseded | StoreError):
         return

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-import itertools
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stepsafe.storage.backends import on_hub
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreUnavailable
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreFull, StoreUnavailable
 from stepsafe.storage.format.history import CheckpointId, Listing, Position, position_of
 from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.format.retention import Reasons, Retention
@@ -28,13 +27,20 @@ _PIN, _MARK = "pin", "drop"
 _HELD = "held-"
 
 
-def pin(stream: Stream, entry: CheckpointId, label: str = "") -> str:
+def pin(stream: Stream, entry: CheckpointId) -> str:
     """Pin a checkpoint, and return the pin's path."""
-    path = _place(stream, entry, _PIN, label)
-    if entry.position in _placed(stream, _MARK) or entry not in stream.listing().entries:
+    path = _place(stream, entry, _PIN)
+    marks = _placed(stream, _MARK).get(entry.position, [])
+    if not all(_owner_died(stream, mark) for mark in marks) or entry not in stream.listing().entries:
         stream.files.delete(path)
-        raise BadInput(f"Step {entry.step} of {stream.label} has just been collected. Choose a later step.")
+        raise _collected(stream, entry)
     return path
+
+
+def _collected(stream: Stream, entry: CheckpointId) -> BadInput:
+    return BadInput(
+        f"Step {entry.step} of {stream.label} has just been collected, or is about to be. Choose a later step."
+    )
 
 
 def unpin(stream: Stream, entry: CheckpointId) -> int:
@@ -46,15 +52,23 @@ def unpin(stream: Stream, entry: CheckpointId) -> int:
 
 @contextlib.contextmanager
 def pinned(stream: Stream, entry: CheckpointId, holder: str = "reader") -> Iterator[None]:
-    """Pin a checkpoint while reading it. Not in a read-only store, nor on the Hub, where each pin would be a commit."""
+    """Pin a checkpoint while reading it. Not in a read-only store, nor on the Hub, where each pin would be a commit.
+
+    A mark does not stop a reader, since a killed collector may have left it. If the collector is alive, the read
+    fails on a missing file.
+    """
     path = None
     try:
-        path = None if on_hub(stream.job.url) else pin(stream, entry, f"{_HELD}{holder}-")
+        if not on_hub(stream.job.url):
+            stream.files.delete_all(left_by_the_dead(stream))
+            path = _place(stream, entry, _PIN, f"{_HELD}{holder}-")
     except StoreUnavailable:
         raise
     except StoreError:
         pass
     try:
+        if path is not None and entry not in stream.listing().entries:
+            raise _collected(stream, entry)
         yield
     finally:
         if path is not None:
@@ -79,15 +93,23 @@ def pinned_positions(stream: Stream) -> set[Position]:
 def drop_unpinned(stream: Stream, entries: Sequence[CheckpointId]) -> list[CheckpointId]:
     """Delete the manifests that nobody has pinned, and return their entries."""
     held = pinned_positions(stream) if entries else set()
-    marks = {entry: _place(stream, entry, _MARK) for entry in entries if entry.position not in held}
-    if not marks:
+    unpinned, marks = [entry for entry in entries if entry.position not in held], []
+    if not unpinned:
         return []
-    held = pinned_positions(stream)
-    dropped = [entry for entry in marks if entry.position not in held]
-    stream.files.delete_all(map(stream.manifest_path, dropped))
+    # A store that is too full for a mark is too full for a new pin, so go on: deleting is what makes room.
+    with contextlib.suppress(StoreFull):
+        for entry in unpinned:
+            marks.append(_place(stream, entry, _MARK))
+    dropped = []
+    for index, entry in enumerate(unpinned):
+        if index == 0 or index >= len(marks):  # with no mark, look for a pin at the last moment
+            held = pinned_positions(stream)
+        if entry.position not in held:
+            stream.files.delete(stream.manifest_path(entry))
+            dropped.append(entry)
     # After a power cut, a manifest must not come back without its files.
     stream.files.sync(stream.manifests)
-    stream.files.delete_all(marks.values())
+    stream.files.delete_all(marks)
     return dropped
 
 
@@ -98,14 +120,17 @@ def stale_marks(stream: Stream) -> list[str]:
     return [path for position, paths in marks.items() if position not in present for path in paths]
 
 
-def abandoned_holds(stream: Stream) -> list[str]:
-    """The pins of readers that are known to have died. One from another machine stays until it is unpinned."""
-    abandoned = []
-    for path in itertools.chain.from_iterable(_placed(stream, _PIN).values()):
-        with contextlib.suppress(FileNotFoundError, CorruptCheckpoint):
-            if f".{_HELD}" in path.rpartition("/")[2] and known_dead(read_sealed(stream.files, path)):
-                abandoned.append(path)
-    return abandoned
+def left_by_the_dead(stream: Stream) -> list[str]:
+    """The readers' pins and collectors' marks of processes that have died on this machine."""
+    names = (name for name in stream.files.list(stream.pins) if f".{_HELD}" in name or name.endswith(f".{_MARK}"))
+    return [path for name in names if _owner_died(stream, path := f"{stream.pins}/{name}")]
+
+
+def _owner_died(stream: Stream, path: str) -> bool:
+    try:
+        return known_dead(read_sealed(stream.files, path))
+    except (FileNotFoundError, CorruptCheckpoint):
+        return False
 
 
 def _place(stream: Stream, entry: CheckpointId, kind: str, label: str = "") -> str:
@@ -129,7 +154,7 @@ class _Known(NamedTuple):
 
 
 class Collector:
-    """Works from memory after one listing, so a save costs the same however many checkpoints are kept.
+    """Decides what to delete. It lists once, so a save costs the same however many checkpoints are kept.
 
     The head is a checkpoint that the caller has committed and fenced, or has verified.
     """
@@ -139,7 +164,8 @@ class Collector:
         self._head = head
         self._line = listing.line(head.position)
         self._present = list(listing.entries)
-        # The checkpoints that may yet expire, or that hold a place which decides whether others do.
+        # Checkpoints to judge again at the next save. One that `keep_every` keeps drops out when it is no longer
+        # among the last or the best.
         self._undecided = [entry for entry in listing.entries if entry <= head]
         self._known: dict[CheckpointId, _Known | None] = {}
 
@@ -211,7 +237,7 @@ class Collector:
         written = position_of(name)
         if written is None or written > self._head.position:
             return True
-        # A save shares files only with the one before it, so the manifests that name a file are an unbroken run.
+        # A save reuses files only from the save before it, so the manifests that name a file follow one another.
         # If the next remaining one does not name it, none does.
         witness = self._next_in_claim(*written)
         if witness is None or witness.position == written:
@@ -258,14 +284,13 @@ def collect_garbage(job: Job, dry_run: bool = False) -> Collection:
     identity, collection = job.require(), Collection()
     for name in job.streams():
         _collect_stream(Stream(job, identity, name), collection, dry_run)
-    strays = [folder for folder in job.state_folders() if folder != identity.folder]
+    # A whole state folder is a job that has lost its job.json, and only `rm` may delete that.
+    strays = sorted(set(job.state_folders()) - {identity.folder, *job.whole_state_folders()})
     job.ensure_is(identity)
     for folder in strays:
-        # With its copy of job.json it is a whole job whose name was lost, which only `rm` may delete.
-        if "job.json" not in (found := job.files.walk(folder)):
-            collection.files += [f"{folder}/{path}" for path in found]
-            if not dry_run:
-                job.files.delete_tree(folder)
+        collection.files += [f"{folder}/{path}" for path in job.files.walk(folder)]
+        if not dry_run:
+            job.files.delete_tree(folder)
     collection.files += job.files.discard_unfinished(dry_run)
     return collection
 
@@ -278,7 +303,7 @@ def _collect_stream(stream: Stream, collection: Collection, dry_run: bool) -> No
     collector = Collector(stream, listing, head)
     _verify_what_counts(stream, collector, retention, {head})
     if not dry_run:
-        stream.files.delete_all(abandoned_holds(stream))
+        stream.files.delete_all(left_by_the_dead(stream))
     kept, expired = collector.reasons(retention), collector.expired(retention)
     held = pinned_positions(stream)
     dropped = [entry for entry in expired if entry.position not in held]
@@ -303,7 +328,7 @@ def _collect_stream(stream: Stream, collection: Collection, dry_run: bool) -> No
 
 
 def _verify_what_counts(stream: Stream, collector: Collector, retention: Retention, sound: set[CheckpointId]) -> None:
-    """A damaged checkpoint must not take one of the last or best places from a good one."""
+    """Verify what `keep_last` and `keep_best` would keep, so that a damaged checkpoint never displaces a good one."""
     while not retention.keeps_everything:
         places = retention.contested(collector.sound_history(), collector.metrics)
         if not (unchecked := {entry for place in places for entry in place} - sound):

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from pathlib import PurePosixPath
 from typing import Any
 
 from stepsafe.storage.collector import Collector
-from stepsafe.storage.errors import CorruptCheckpoint, NewerFormat, StoreError, Superseded
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, StoreError, Superseded
 from stepsafe.storage.format.history import START, CheckpointId, marker_name
 from stepsafe.storage.format.manifest import Contents, Manifest
 from stepsafe.storage.format.retention import Retention
+from stepsafe.storage.format.sealed import seal, unseal
 from stepsafe.storage.stream import Row, Stream, write_segment
 
 logger = logging.getLogger(__name__)
@@ -20,25 +23,37 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Claim:
+    """The numbered right to write one stream. A higher one fences every lower one."""
+
     stream: Stream
     number: int
 
     @staticmethod
-    def take(stream: Stream, skipping: int = 0) -> Claim:
+    def take(stream: Stream, above: int = 0) -> Claim:
+        """Take the next number after every stored claim, and after `above`."""
         while True:
-            number = _highest(stream) + skipping + 1
-            if stream.files.create(f"{stream.claims}/{number:06d}", os.urandom(16).hex().encode()):
+            number = max([above, *stream.claim_numbers()]) + 1
+            if stream.files.create(stream.claim_path(number), seal({"nonce": os.urandom(16).hex()})):
                 return Claim(stream, number)
 
     def fence(self) -> None:
         """Raise Superseded unless this is still the highest claim on the same job."""
-        if _highest(self.stream) > self.number:
-            raise Superseded(f"A newer attempt has taken over {self.stream.label}, so this one has stopped.")
-        self.stream.job.ensure_is(self.stream.identity)
+        stream = self.stream
+        if max(stream.claim_numbers(), default=0) > self.number:
+            raise Superseded(f"A newer attempt has taken over {stream.label}, so this one has stopped.")
+        if mirror := stream.job.taken_over_at:
+            raise Superseded(
+                f"An attempt on another store has taken over {stream.label} by way of the mirror {mirror}, "
+                "so this one has stopped."
+            )
+        stream.job.ensure_is(stream.identity)
 
 
-def _highest(stream: Stream) -> int:
-    return max((int(name) for name in stream.files.list(stream.claims) if name.isdecimal()), default=0)
+def nonce_of(claim: bytes, where: str) -> str | None:
+    """What tells two claims of one number apart. None for a claim that `verify --repair` has made again."""
+    if re.fullmatch(rb"[0-9a-f]{32}", claim):  # as format 1 wrote it
+        return claim.decode()
+    return unseal(claim, where).get("nonce")
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,7 @@ class Committer:
         self._swept = claim.number == 1
 
     def branch(self, history: list[CheckpointId]) -> None:
-        """Record where this attempt goes on from: the newest of `history` that is not known to be damaged."""
+        """Record what this claim goes on from: the newest of `history` that is not known to be damaged."""
         for entry in reversed(history):
             if entry not in self._stream.damaged:
                 try:
@@ -80,6 +95,7 @@ class Committer:
 
     def commit(self, request: SaveRequest, contents: Contents) -> Manifest:
         stream, entry = self._stream, request.entry
+        self._check_views(request)
         if request.rows:
             self._log = write_segment(stream, entry.position, self._log, request.rows)
         manifest = Manifest(
@@ -95,19 +111,33 @@ class Committer:
             contents=contents,
         )
         if not stream.files.create(stream.manifest_path(entry), manifest.to_bytes(), before_retry=self._claim.fence):
-            raise Superseded(
-                f"Another process writes to {stream.label} under this attempt's number, so it has stopped."
-            )
+            raise Superseded(f"Another process writes to {stream.label} under this claim's number, so it has stopped.")
         self._claim.fence()
         self._head = entry
         for path, data in request.views.items():
             stream.files.publish(path, data)
         return manifest
 
+    def _check_views(self, request: SaveRequest) -> None:
+        """Refuse views that cannot be written. They are published after the commit, and again by every resume."""
+        refusal = (
+            f"Step {request.entry.step} of {self._stream.label} was not saved, because of a file that it publishes"
+        )
+        for path in request.views:
+            for folder in map(str, PurePosixPath(path).parents):
+                if folder in request.views:
+                    raise BadInput(
+                        f'{refusal}. "{folder}" cannot be both a file and the folder of "{path}". Rename one.'
+                    )
+            try:
+                self._stream.files.check_path(path)
+            except StoreError as error:
+                raise BadInput(f"{refusal}. {error}") from error
+
     def expire(self, entry: CheckpointId, manifest: Manifest, retention: Retention | None = None) -> None:
         """Delete the manifests that this commit has made needless. Their files wait for `tidy`."""
         if retention is not None:
-            self._collector = None  # it has set aside what the usual retention keeps for good
+            self._collector = None  # it no longer judges the checkpoints that the usual retention keeps for good
         retention = retention or self._retention
         if retention.keeps_everything and self._swept:
             self._collector = None
@@ -130,6 +160,6 @@ class Committer:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
-        """The save is safe, so the run goes on. The next one starts again from a listing."""
+        """Warn and go on, since the save itself is durable. The next save collects from a fresh listing."""
         logger.warning(f"Old checkpoints stay for now. {error}")
         self._collector, self._swept = None, False

@@ -20,13 +20,20 @@ from stepsafe.storage.format.sealed import as_stored, read_sealed, seal
 logger = logging.getLogger(__name__)
 
 ATTEMPTS = "attempts"
+RECEIPTS = "receipts"
 
 JOB_FILE = "job.json"
 STATE_FOLDER = re.compile(r"state-[0-9a-f]{16}")
+RESTORE_OR_REMOVE = (
+    "Restore the files from a copy, as with `stepsafe mirror COPY JOB`, or remove the job with `stepsafe rm` "
+    "to start again."
+)
 _ABSENT = object()
 
 
 class Records:
+    """A job's small sealed JSON values, by name."""
+
     def __init__(self, files: Files, state_folder: str) -> None:
         self._files = files
         self._folder = f"{state_folder}/records"
@@ -80,15 +87,23 @@ class Identity:
     def folder(self) -> str:
         return f"state-{self.id}"
 
+    def to_bytes(self) -> bytes:
+        return seal(asdict(self))
+
 
 class Job:
-    """`identify` and `require` bind it to one identity, so it never touches a later job of the same name."""
+    """All that lies at STORE/NAME.
+
+    `identify` and `require` bind this object to one identity, so it never touches a later job of the same name.
+    """
 
     def __init__(self, url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> None:
         self.files = open_files(url, storage_options)
         self.url = self.files.url
         self.name = self.url.rpartition("/")[2]
         self.bound: Identity | None = None
+        self.taken_over_at: str | None = None
+        """The URL of a mirror that has a higher claim than this store. The next fence then stops the writer."""
 
     @property
     def records(self) -> Records:
@@ -105,7 +120,7 @@ class Job:
         except (CorruptCheckpoint, TypeError):
             raise CorruptCheckpoint(
                 f"{self.files.locate(JOB_FILE)} is damaged or edited, or is not stepsafe's. Restore it from the "
-                "copy in the job's state folder, or use another name."
+                "copy in the job's state folder with `stepsafe verify --repair`, or use another name."
             ) from None
         return identity
 
@@ -122,6 +137,7 @@ class Job:
         return self.bound
 
     def ensure_is(self, identity: Identity) -> None:
+        """Raise Superseded if the job was removed or replaced."""
         current = self.identity()
         if current is None or current.id != identity.id:
             raise Superseded(f"{self.url} was removed or replaced while this attempt ran, so the attempt has stopped.")
@@ -145,15 +161,40 @@ class Job:
         while (identity := self.check(kind, definition)) is None:
             new = Identity(os.urandom(8).hex(), kind, definition, as_stored(resolve(), "Resolved settings"))
             self._clear_the_way(kind, definition)
-            if self.files.create(JOB_FILE, seal(asdict(new))):
-                self._keep_copy(new)
+            # The spare copy goes first, so that a job always has its state folder.
+            self.keep_copy(new)
+            if not self.files.create(JOB_FILE, new.to_bytes()):
+                self.files.delete_tree(new.folder)
+        self.require_state(identity)
         if identity.kind != kind:
             # Training goes on from an import in place: the id stays, and with it the checkpoint.
             identity = replace(identity, kind=kind, definition=definition, resolved={**identity.resolved, **resolve()})
-            self.files.publish(JOB_FILE, seal(asdict(identity)))
-            self._keep_copy(identity)
+            self.keep_copy(identity)
+            self.files.publish(JOB_FILE, identity.to_bytes())
         self.bound = identity
         return identity
+
+    def require_state(self, identity: Identity) -> None:
+        """Raise if the whole state folder is gone, since the job would then pass for a new one."""
+        if identity.folder not in self.state_folders():
+            self.ensure_is(identity)
+            raise CorruptCheckpoint(
+                f"{self.files.locate(identity.folder)} is missing, and with it every checkpoint. {RESTORE_OR_REMOVE}"
+            )
+
+    def discard(self, identity: Identity) -> None:
+        """Delete a job that has saved nothing. If this is killed, `gc` removes what is left."""
+        self.files.delete_tree(f"{identity.folder}/streams")
+        self.files.delete(JOB_FILE)
+        self.files.delete_tree(identity.folder)
+
+    def has_saved(self, identity: Identity) -> bool:
+        """Whether the job has a checkpoint, or a receipt to show that it once had one."""
+        streams = f"{identity.folder}/streams"
+        listings = (
+            Listing.parse(self.files.list(f"{streams}/{name}/manifests")) for name in self.files.folders(streams)
+        )
+        return any(each.entries for each in listings) or bool(Records(self.files, identity.folder).list(RECEIPTS))
 
     def probe(self) -> None:
         """Raise StoreError now if the store cannot be written."""
@@ -168,31 +209,33 @@ class Job:
     def state_folders(self) -> list[str]:
         return [name for name in self.files.folders() if STATE_FOLDER.fullmatch(name)]
 
-    def _keep_copy(self, identity: Identity) -> None:
-        self.files.publish(f"{identity.folder}/{JOB_FILE}", seal(asdict(identity)))
+    def whole_state_folders(self) -> list[str]:
+        """The state folders that hold streams and a spare job.json, from which a job can be brought back."""
+        return [folder for folder in self._folders_with_streams() if JOB_FILE in self.files.list(folder)]
+
+    def keep_copy(self, identity: Identity) -> None:
+        self.files.publish(f"{identity.folder}/{JOB_FILE}", identity.to_bytes())
 
     def _clear_the_way(self, kind: str, definition: Any) -> None:
         stored = self.identity()
-        if stored is None and (orphans := self.state_folders()) and self.identity() is None:
+        if stored is None and (orphans := self._folders_with_streams()) and self.identity() is None:
             logger.warning(
                 f"{self.url} has no {JOB_FILE}, so a new job starts there. {orphans[0]} is left from an earlier one: "
                 f"if that was not removed on purpose, stop this run and restore {orphans[0]}/{JOB_FILE}."
             )
         elif stored is not None and self._failed_with_nothing_saved(stored) and self.check(kind, definition) is None:
-            self.files.delete(JOB_FILE)
-            self.files.delete_tree(stored.folder)
+            self.discard(stored)
+
+    def _folders_with_streams(self) -> list[str]:
+        return [folder for folder in self.state_folders() if "streams" in self.files.folders(folder)]
 
     def _failed_with_nothing_saved(self, identity: Identity) -> bool:
-        """Such a job has nothing to lose, and mending its file is what the user must do next."""
+        """Such a job may be defined anew: it has nothing to lose, and the user's next move is to correct its file."""
         records = Records(self.files, identity.folder)
         attempts = records.list(ATTEMPTS)
         if not attempts or (records.get_or_ignore(f"{ATTEMPTS}/{attempts[-1]}") or {}).get("ended") != "failed":
             return False
-        streams = f"{identity.folder}/streams"
-        return not any(
-            Listing.parse(self.files.list(f"{streams}/{stream}/manifests")).entries
-            for stream in self.files.folders(streams)
-        )
+        return not self.has_saved(identity)
 
 
 def _differences(old: Any, new: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:

@@ -11,8 +11,9 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import TracebackType
 from typing import TYPE_CHECKING, Protocol, Self
@@ -23,11 +24,12 @@ from stepsafe.storage.collector import lasting_pins, pinned, release_holds
 from stepsafe.storage.committer import Claim
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, StoreUnavailable
 from stepsafe.storage.format.history import CheckpointId, Listing, marker_name, position_of
-from stepsafe.storage.format.manifest import is_view_path
+from stepsafe.storage.format.manifest import is_outside_state
 from stepsafe.storage.format.sealed import digest, read_sealed, seal
-from stepsafe.storage.job import JOB_FILE, Job
-from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.job import JOB_FILE, RECEIPTS, Identity, Job
+from stepsafe.storage.reconcile import Side, mend
 from stepsafe.storage.stream import Stream
+from stepsafe.storage.verification import check_file
 
 if TYPE_CHECKING:
     from stepsafe.storage.backends.hub import HubUpload
@@ -41,7 +43,7 @@ logger = logging.getLogger(__name__)
 HUB_INTERVAL_SECONDS = 300.0
 RETRY_SECONDS = 30.0
 GRACE_SECONDS = 10.0
-# The lost store may have had attempts that never reached the mirror, and one of them may still be running.
+# The other store may have claims that never reached the mirror, and a writer may still hold one.
 _UNSEEN_CLAIMS = 1000
 
 
@@ -62,9 +64,9 @@ class Copied:
 
 @dataclass
 class MirrorCache:
-    """What one update has read, which the next need not read again."""
+    """What one pass has read, which the next need not read again."""
 
-    data_files: dict[str, frozenset[str]] = field(default_factory=dict)
+    data_files: dict[str, dict[str, int]] = field(default_factory=dict)
     hashed_at_size: dict[str, int] = field(default_factory=dict)
 
 
@@ -72,18 +74,19 @@ class _Collected(Exception):
     """The source's newest checkpoint expired before it could be pinned."""
 
 
+class _TakenOver(BadInput):
+    """The target has a claim that fences the source's writer."""
+
+
 class MirrorPass:
-    """Sends what `target` lacks to `sink`, which writes there. The copy is a job like any other."""
+    """Sends what `target` lacks to `sink`, which writes there. A target that is ahead is refused."""
 
     def __init__(self, source: Job, target: Job, sink: Sink, cache: MirrorCache | None = None) -> None:
         self._source, self._target, self._sink = source, target, sink
         self._cache = cache or MirrorCache()
         self._identity = source.require()
         self._copied = Copied()
-        there = target.identity()
-        if there is not None and there.id != self._identity.id:
-            raise BadInput(f"{target.url} holds another job. Choose another place, or remove it with `stepsafe rm`.")
-        self._is_first = there is None
+        self._check_target()
         # Listed before the source, so that it cannot seem to be ahead.
         self._present = target.files.walk()
         self._had: dict[str, list[str]] = defaultdict(list)
@@ -91,48 +94,105 @@ class MirrorPass:
             self._had[folder].append(name)
         self._index_path = f"{self._identity.folder}/mirrored.json"
         self._index = self._read_index()
+        self._records = f"{self._identity.folder}/records"
+        self._streams: list[Stream] = []
+
+    def mend(self) -> None:
+        """Read all that the target has, and replace what is damaged. `run` alone goes by names and sizes."""
+        mend(self._source, self._target, lambda path, data: self._send([path], lambda _: data))
+        for path, xxh3 in list(self._index.items()):
+            with suppress(FileNotFoundError):
+                if digest(self._target.files.read(path)) != xxh3:
+                    del self._index[path]
 
     def run(self) -> Copied:
-        indexed, folder = dict(self._index), f"{self._identity.folder}/records"
+        indexed = dict(self._index)
         # Records vouch for checkpoints and views, so they are listed before those and copied after them.
-        records = {f"{folder}/{name}": size for name, size in self._source.files.walk(folder).items()}
+        # A receipt changes to name a later checkpoint, so it must also be read before them.
+        records = {f"{self._records}/{name}": size for name, size in self._source.files.walk(self._records).items()}
+        receipts = {path: self._read(path) for path in records if path.startswith(f"{self._records}/{RECEIPTS}/")}
         obsolete = self._copy_streams()
-        self._copy_replaceable(records)
         if self._copied.damaged and not Listing.parse(path.rpartition("/")[2] for path in self._present).entries:
             # As a job with no checkpoint, the copy would start from zero.
             raise CorruptCheckpoint(
                 f"No checkpoint of {self._source.url} verifies: {min(self._copied.damaged.values())}."
             )
+        self._fence()
+        self._copy_replaceable(records, lambda path: receipts[path] if path in receipts else self._read(path))
         self._source.ensure_is(self._identity)
         # The identity goes last: until then, a first copy that was cut short is not taken for a job.
-        self._copy_replaceable(dict.fromkeys([f"{self._identity.folder}/{JOB_FILE}", JOB_FILE], 0))
+        identity = self._read(JOB_FILE)
+        self._copy_replaceable({f"{self._identity.folder}/{JOB_FILE}": 0, JOB_FILE: 0}, lambda _: identity)
         if self._index != indexed:
             self._sink.publish(self._index_path, seal({"hashes": self._index}))
-        obsolete += [path for path in self._present if path.startswith(f"{folder}/") and path not in records]
+        # A job takes back only these records. Any other that the source lacks was lost there.
+        obsolete += [
+            path for path in self._present if path.startswith(f"{self._records}/done/") and path not in records
+        ]
         for path in obsolete:
             self._sink.delete(path)
         self._copied.deleted = len(obsolete)
         return self._copied
 
+    def _check_target(self) -> None:
+        """Refuse a place that holds another job, even one that has lost its job.json."""
+        target, folder = self._target, self._identity.folder
+        try:
+            there = target.identity()
+        except CorruptCheckpoint:
+            if target.state_folders() != [folder]:
+                raise
+            there = self._identity
+        folders = [there.folder] if there else target.whole_state_folders()
+        if folders and folder not in folders:
+            raise BadInput(f"{target.url} holds another job. Choose another place, or remove it with `stepsafe rm`.")
+
+    def _refuse_if_ahead(self, theirs: Side, ours: Side) -> None:
+        if theirs.is_ahead_of(ours):
+            source, target = self._source.url, self._target.url
+            fenced = theirs.highest_claim >= ours.highest_claim and not theirs.agrees_on(theirs.highest_claim, ours)
+            raise (_TakenOver if fenced else BadInput)(
+                f"{target} holds work that {source} does not, so nothing there was replaced but damaged files. "
+                "Mirror the other way or to another place, or remove the one that you do not want with `stepsafe rm`."
+            )
+
+    def _fence(self) -> None:
+        """Stop if a writer has claimed the target during this pass. It comes before replacing or deleting there."""
+        for stream in self._streams:
+            theirs = Stream(self._target, self._identity, stream.name)
+            if any(theirs.claim_path(number) not in self._present for number in theirs.claim_numbers()):
+                sides = (Side.of(job, self._identity, stream.name) for job in (self._target, self._source))
+                self._refuse_if_ahead(*sides)
+
     def _copy_streams(self) -> list[str]:
         """Returns what the target no longer needs."""
+        prefix = f"{self._identity.folder}/streams/"
+        there = {folder.removeprefix(prefix).partition("/")[0] for folder in self._had if folder.startswith(prefix)}
         for _ in range(_MOST_ROUNDS):
-            streams = [CheckpointStore(self._source, stream=name) for name in self._source.streams()]
-            listings = [checkpoints.stream().listing() for checkpoints in streams]
-            for checkpoints, listing in zip(streams, listings, strict=True):
-                self._copy_claims(checkpoints.stream(), listing)
+            sides = [Side.of(self._source, self._identity, name) for name in sorted({*self._source.streams(), *there})]
+            self._streams = [side.stream for side in sides]
+            for side in sides:
+                self._refuse_if_ahead(self._their_side(side.stream), side)
+            for stream in self._streams:
+                self._send_missing(stream.claims, stream.files.list(stream.claims))
             # A resume makes only its own checkpoint's views again, so earlier ones must be there before it is.
-            self._copy_replaceable(self._views())
+            self._copy_replaceable(self._views(), self._read)
             try:
-                return [path for pair in zip(streams, listings, strict=True) for path in self._copy_stream(*pair)]
+                return [path for side in sides for path in self._copy_stream(side.stream, side.listing)]
             except _Collected:
                 continue
         raise StoreUnavailable(f"The checkpoints of {self._source.url} expire before they can be copied. Keep more.")
 
+    def _their_side(self, stream: Stream) -> Side:
+        claims = {int(name) for name in self._had[stream.claims] if name.isdecimal()}
+        return Side(
+            Stream(self._target, self._identity, stream.name), Listing.parse(self._had[stream.manifests]), claims
+        )
+
     def _views(self) -> dict[str, int]:
         files = self._source.files
         found = files.list()
-        for folder in filter(is_view_path, files.folders()):
+        for folder in filter(is_outside_state, files.folders()):
             found |= {f"{folder}/{path}": size for path, size in files.walk(folder).items()}
         return {path: size for path, size in found.items() if path not in (JOB_FILE, ".gitattributes")}
 
@@ -142,64 +202,60 @@ class MirrorPass:
         except (FileNotFoundError, CorruptCheckpoint):
             return {}
 
-    def _copy_replaceable(self, sizes: dict[str, int]) -> None:
+    def _read(self, path: str) -> bytes | None:
+        """A file of the source. None if it has gone, or if it is damaged and would replace the target's."""
+        try:
+            data = self._source.files.read(path)
+            if path in self._present and path.startswith(self._identity.folder):
+                check_file(path, data, path)
+        except (FileNotFoundError, CorruptCheckpoint):
+            return None
+        return data
+
+    def _copy_replaceable(self, sizes: dict[str, int], read: Callable[[str], bytes | None]) -> None:
         """Such files may change under their names, so an index in the target says which bytes it has."""
         for path, size in sizes.items():
             seen = size > _SMALL_FILE and self._cache.hashed_at_size.get(path) == size == self._present.get(path)
-            if seen or is_temporary(path):
-                continue
-            try:
-                data = self._source.files.read(path)
-            except FileNotFoundError:
+            if seen or is_temporary(path) or (data := read(path)) is None:
                 continue
             if self._index.get(path) != digest(data) or self._present.get(path) != len(data):
                 self._send([path], {path: data}.__getitem__)
             self._index[path], self._cache.hashed_at_size[path] = digest(data), len(data)
 
-    def _send(self, paths: Iterable[str], read: Callable[[str], Bytes]) -> None:
-        def send(path: str) -> tuple[str, int]:
-            data = read(path)
+    def _send(self, paths: Iterable[str], read: Callable[[str], Bytes | None]) -> None:
+        def send(path: str) -> dict[str, int]:
+            if (data := read(path)) is None:
+                return {}
             self._sink.publish(path, data)
-            return path, len(data)
+            return {path: len(data)}
 
         with ThreadPoolExecutor(_THREADS) as threads:
-            for path, size in threads.map(send, paths):
-                self._present[path] = size
-                self._copied.files += 1
-                self._copied.bytes += size
+            for sent in threads.map(send, paths):
+                self._present |= sent
+                self._copied.files += len(sent)
+                self._copied.bytes += sum(sent.values())
 
-    def _send_missing(self, folder: str, names: Iterable[str]) -> None:
-        paths = (f"{folder}/{name}" for name in names if not is_temporary(name))
-        self._send([path for path in paths if path not in self._present], self._source.files.read)
+    def _send_missing(self, folder: str, sizes: Mapping[str, int]) -> None:
+        """For files that never change. One that the target has at another size counts as missing."""
+        paths = {f"{folder}/{name}": size for name, size in sizes.items() if not is_temporary(name)}
+        self._send([path for path, size in paths.items() if self._present.get(path) != size], self._read)
 
-    def _copy_claims(self, stream: Stream, ours: Listing) -> None:
-        """A copy that was run as a job of its own, or that outlived an older backup of the source, is ahead."""
-        claims = self._source.files.list(stream.claims)
-        theirs = max((name for name in self._had[stream.claims] if name.isdecimal()), key=int, default=None)
-        if not self._is_first and theirs is not None:
-            path, newest = f"{stream.claims}/{theirs}", Listing.parse(self._had[stream.manifests]).entries[-1:]
-            same = theirs in claims and self._target.files.read(path) == self._source.files.read(path)
-            if not same or newest > ours.entries[-1:]:
-                raise BadInput(
-                    f"{self._target.url} holds work that {self._source.url} does not, so it was left as it is. "
-                    "Mirror to another place, or remove the one that you do not want with `stepsafe rm`."
-                )
-        self._send_missing(stream.claims, claims)
-
-    def _copy_stream(self, checkpoints: CheckpointStore, listing: Listing) -> list[str]:
+    def _copy_stream(self, stream: Stream, listing: Listing) -> list[str]:
         """Returns what the target no longer needs, with manifests before their files."""
-        stream, history, damaged = checkpoints.stream(), listing.history(), False
-        kept: dict[CheckpointId, frozenset[str]] = {}
+        history, damaged = listing.history(), False
+        sizes = stream.files.list(stream.manifests)
+        self._copy_line(stream, listing)
+        kept: dict[CheckpointId, Iterable[str]] = {}
         for entry in reversed(history):
             try:
-                kept[entry] = self._copy_checkpoint(checkpoints, listing, entry)
+                kept[entry] = self._copy_checkpoint(stream, entry, sizes.get(entry.name))
             except (BadInput, CorruptCheckpoint) as error:
                 if isinstance(error, CorruptCheckpoint) and entry in stream.listing().entries:
                     self._copied.damaged[entry.step], damaged = str(error), True
                 elif entry == history[-1]:
                     raise _Collected from None
         pins = lasting_pins(stream)
-        self._send_missing(stream.pins, pins)
+        self._send([path for name in pins if (path := f"{stream.pins}/{name}") not in self._present], self._read)
         obsolete = [f"{stream.pins}/{name}" for name in self._had[stream.pins] if name not in pins]
         if damaged or not kept:  # the copy's older checkpoints may be the only good ones
             return obsolete
@@ -209,24 +265,35 @@ class MirrorPass:
         head = history[-1].position
         return obsolete + [f"{stream.data}/{name}" for name in unneeded if (at := position_of(name)) and at <= head]
 
-    def _copy_checkpoint(self, checkpoints: CheckpointStore, listing: Listing, entry: CheckpointId) -> frozenset[str]:
-        """Returns the names of its data files."""
-        stream = checkpoints.stream()
+    def _copy_line(self, stream: Stream, listing: Listing) -> None:
+        """Send the metrics and markers that lead up to the newest checkpoint."""
+        segments = stream.files.list(stream.metrics).items()
+        self._send_missing(
+            stream.metrics,
+            {name: size for name, size in segments if (at := position_of(name)) and at <= listing.newest},
+        )
+        markers = (
+            marker_name(*branch) for branch in listing.parents.items() if branch[0] <= listing.newest.claim_number
+        )
+        self._send_missing(stream.manifests, {name: len(name) for name in markers})
+
+    def _copy_checkpoint(self, stream: Stream, entry: CheckpointId, manifest_size: int | None) -> Iterable[str]:
+        """Send its data files, each checked against its hash, and then its manifest. Returns the files' names."""
         path = stream.manifest_path(entry)
         if path not in self._cache.data_files:
-            self._cache.data_files[path] = frozenset(stream.manifest(entry).contents.files)
-        names = self._cache.data_files[path]
-        if path in self._present and all(f"{stream.data}/{name}" in self._present for name in names):
-            return names
-        with pinned(checkpoints.stream(), entry, "mirror"):
-            files = {f"{stream.data}/{item[0]}": item for item in stream.manifest(entry).contents.files.items()}
-            missing = [each for each, (_, file) in files.items() if self._present.get(each) != file.size]
-            self._send(missing, lambda each: stream.data_file(*files[each]))
-            segments = stream.files.list(stream.metrics)
-            self._send_missing(stream.metrics, (n for n in segments if (at := position_of(n)) and at <= entry.position))
-            self._send_missing(stream.manifests, (marker_name(*branch) for branch in listing.parents.items()))
-            self._send_missing(stream.manifests, [entry.name])
-        return names
+            files = stream.manifest(entry).contents.files
+            self._cache.data_files[path] = {name: file.size for name, file in files.items()}
+        sizes = self._cache.data_files[path]
+        missing = [name for name, size in sizes.items() if self._present.get(f"{stream.data}/{name}") != size]
+        if missing or self._present.get(path, -1) != manifest_size:
+            with pinned(stream, entry, "mirror"):
+                files = stream.manifest(entry).contents.files
+                names = {f"{stream.data}/{name}": name for name in missing}
+                self._send(names, lambda each: stream.data_file(names[each], files[names[each]]))
+                self._send([path], self._read)
+                if path not in self._present:
+                    raise CorruptCheckpoint(f"{stream.files.locate(path)} is missing")
+        return sizes
 
 
 def _hub_upload(url: str, public: bool = False) -> HubUpload | None:
@@ -245,9 +312,16 @@ def _target(job: Job, destination: str) -> Job:
     return target
 
 
-def _mirror_once(job: Job, target: Job, cache: MirrorCache | None = None, public: bool = False) -> Copied:
+def _mirror_once(
+    job: Job, target: Job, cache: MirrorCache | None = None, public: bool = False, mending: bool = False
+) -> Copied:
     upload = _hub_upload(target.url, public)
-    copied = MirrorPass(job, target, upload or target.files, cache).run()
+    update = MirrorPass(job, target, upload or target.files, cache)
+    if mending:
+        update.mend()
+        if upload:
+            upload.commit(f"Mend {job.name}")
+    copied = update.run()
     if upload:
         upload.commit(f"Mirror {job.name}")
     for step, problem in copied.damaged.items():
@@ -256,13 +330,14 @@ def _mirror_once(job: Job, target: Job, cache: MirrorCache | None = None, public
 
 
 def mirror_job(job: Job, destination: str, public: bool = False) -> Copied:
-    """Make `destination` a copy of the job, sending only what it lacks."""
-    return _mirror_once(job, _target(job, destination), public=public)
+    """Make `destination` a sound copy of the job. It reads what is there, and sends what is missing or damaged."""
+    return _mirror_once(job, _target(job, destination), public=public, mending=True)
 
 
 def mirror_quietly(job: Job, destination: str) -> None:
+    """Send what `destination` lacks, going by names and sizes. A failure is only a warning."""
     try:
-        mirror_job(job, destination)
+        _mirror_once(job, _target(job, destination))
     except StepsafeError as error:
         _warn(destination, error)
 
@@ -272,18 +347,45 @@ def _warn(destination: str, error: Exception) -> None:
 
 
 def restore_if_lost(job: Job, destination: str) -> None:
-    """Copy the job back from its mirror if its own store answers and does not have it."""
-    copy = _target(job, destination)
-    if job.identity() is not None or not _holds_job(copy, job):
+    """Before a run, bring back from the mirror what the store lacks: the whole job, or work done on another store."""
+    mirror, stored = _target(job, destination), job.identity()
+    if stored is not None and not _is_behind(job, stored, mirror):
         return
-    logger.warning("%s is not in its store, so it is restored from the mirror %s.", job.url, copy.url)
-    identity = copy.require()
-    streams = [Stream(job, identity, name) for name in copy.streams()]
-    if JOB_FILE not in job.files.list(identity.folder):
-        for stream in streams:
-            _discard_strays(stream, copy)
-    for step, problem in MirrorPass(copy, job, _Restoring(job, streams)).run().damaged.items():
+    if stored is None and not _holds_job(mirror, job):
+        return
+    identity = mirror.require()
+    if stored is None:
+        for name in mirror.streams():
+            _discard_strays(Side.of(job, identity, name), Side.of(mirror, identity, name))
+    pairs = _pairs(mirror, job, identity)
+    own_work = [(theirs, ours) for theirs, ours in pairs if ours.has_work_missing_from(theirs)]
+    if any(theirs.is_ahead_of(ours) and theirs.has_work_missing_from(ours) for theirs, ours in own_work):
+        raise BadInput(
+            f"{job.url} and its mirror {mirror.url} each hold work that the other does not, and both are untouched. "
+            "Compare them with `stepsafe status`, and remove the one that you do not want with `stepsafe rm`."
+        )
+    how = "is not up to date" if stored else "is not in its store"
+    logger.warning("%s %s, so it is restored from the mirror %s.", job.url, how, mirror.url)
+    # A store with newer checkpoints has newer records and views too, so it gets only the files that it lacks.
+    sink = _Restoring(job, spared={JOB_FILE, *(job.files.walk() if own_work else ())})
+    for step, problem in _RestoringPass(mirror, job, sink).run().damaged.items():
         logger.warning("Step %d could not be restored: %s.", step, problem)
+    # Fence every earlier writer, in either store. Only then may a lost job exist again.
+    for theirs, ours in pairs:
+        Claim.take(ours.stream, above=max(theirs.highest_claim, ours.highest_claim) + _UNSEEN_CLAIMS)
+    job.files.publish(JOB_FILE, identity.to_bytes())
+
+
+def _pairs(mirror: Job, job: Job, identity: Identity) -> list[tuple[Side, Side]]:
+    return [(Side.of(mirror, identity, name), Side.of(job, identity, name)) for name in mirror.streams()]
+
+
+def _is_behind(job: Job, identity: Identity, mirror: Job) -> bool:
+    """False if the mirror cannot be read: the job has its own state, and copying to the mirror will warn."""
+    with suppress(StoreError, CorruptCheckpoint):
+        if (there := mirror.identity()) and there.id == identity.id:
+            return any(theirs.is_ahead_of(ours) for theirs, ours in _pairs(mirror, job, identity))
+    return False
 
 
 def _holds_job(copy: Job, job: Job) -> bool:
@@ -297,31 +399,45 @@ def _holds_job(copy: Job, job: Job) -> bool:
         ) from error
 
 
-def _discard_strays(stream: Stream, copy: Job) -> None:
-    """A writer that was running when the store vanished commits once more, on top of nothing, before it notices."""
-    mirrored = Listing.parse(copy.files.list(stream.manifests)).entries
-    stream.files.delete_all(stream.manifest_path(entry) for entry in stream.listing().entries if entry not in mirrored)
+def _discard_strays(ours: Side, theirs: Side) -> None:
+    """Delete what a writer committed after its store had vanished. Such a manifest has neither claim nor marker."""
+    known = ours.claims | set(ours.listing.parents)
+    strays = (each for each in ours.listing.entries if each.claim_number not in known)
+    ours.stream.files.delete_all(
+        ours.stream.manifest_path(each) for each in strays if each not in theirs.listing.entries
+    )
 
 
+class _RestoringPass(MirrorPass):
+    """`restore_if_lost` has compared the checkpoints already, and the claims are taken over at the end."""
+
+    def _check_target(self) -> None:
+        pass
+
+    def _refuse_if_ahead(self, theirs: Side, ours: Side) -> None:
+        pass
+
+
+@dataclass(frozen=True)
 class _Restoring:
-    """Writes to the lost store, and shuts out every earlier attempt just before the job exists again."""
+    """Writes to the job's own store, except at the `spared` paths. It deletes nothing."""
 
-    def __init__(self, job: Job, streams: list[Stream]) -> None:
-        self._files = job.files
-        self._streams = streams
+    job: Job
+    spared: set[str]
 
     def publish(self, path: str, data: Bytes) -> None:
-        if path == JOB_FILE:
-            for stream in self._streams:
-                Claim.take(stream, skipping=_UNSEEN_CLAIMS)
-        self._files.publish(path, data)
+        if path not in self.spared:
+            self.job.files.publish(path, data)
 
     def delete(self, path: str) -> None:
-        """Restoring only adds."""
+        pass
 
 
 class Mirror:
-    """Keeps a running job's mirror up to date from a thread. No failure of it reaches the job."""
+    """Keeps a running job's mirror up to date from a thread.
+
+    A failure is only a warning. But if the mirror has a higher claim, the job's writer stops at its next commit.
+    """
 
     def __init__(self, job: Job, destination: str) -> None:
         self._job = job
@@ -365,6 +481,11 @@ class Mirror:
             # An attempt that was killed while copying leaves its pin, which would keep that checkpoint for ever.
             release_holds(Stream(self._job, self._job.require()), "mirror")
             _mirror_once(self._job, self._target, self._cache)
+        except _TakenOver as error:
+            if self._job.taken_over_at is None:
+                logger.warning("%s", error)
+            self._job.taken_over_at = self._target.url
+            return False
         except Exception as error:
             self._cache = MirrorCache()  # what was sent may not have arrived
             if self._problem != type(error).__name__:

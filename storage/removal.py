@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint
+from stepsafe.storage.format.manifest import VIEW_FILES, VIEW_FOLDERS
 from stepsafe.storage.job import JOB_FILE, Job
-
-_VIEW_FILES = ("latest.json", "metrics.jsonl")
-_VIEW_FOLDERS = ("outputs", "samples", "tensorboard")
 
 
 def ensure_removable(job: Job) -> None:
-    """A state folder marks a job too, so that a damaged job or a removal that was cut short can be removed."""
+    """Raise unless this is a job. A state folder is proof enough, as in a damaged job or after a killed `rm`."""
     try:
         is_job = job.identity() is not None
     except CorruptCheckpoint:
@@ -25,8 +23,8 @@ def remove_job(job: Job) -> list[str]:
     files = job.files
     # First, so that a live writer stops at its next commit.
     files.delete(JOB_FILE)
-    files.delete_all(_VIEW_FILES)
-    for folder in set(files.folders()) & set(_VIEW_FOLDERS):
+    files.delete_all(VIEW_FILES)
+    for folder in set(files.folders()) & set(VIEW_FOLDERS):
         if not any(path.rpartition("/")[2] == JOB_FILE for path in files.walk(folder)):
             files.delete_tree(folder)
     files.discard_unfinished()

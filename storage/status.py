@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import time
+from collections.abc import Container
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ _FOLDER = "done"
 _NAME = re.compile(r"(.+)\.([0-9]{1,18})\.([0-9a-f]{16})")
 
 GOAL = "goal"
-# Such a stream holds bulky state beside another's steps, and has none of its own.
+# A stream with this ending holds bulky model state for the stream without it, and counts no steps.
 SIDE_STREAM_SUFFIX = "-state"
 _VIEWS_OF_THE_WHOLE = ("index.jsonl", "contact-sheet")
 
@@ -58,7 +59,7 @@ def record_name(number: int) -> str:
 
 
 def read_attempts(job: Job, after: int = 0, settle: bool = True) -> list[AttemptRecord]:
-    """With `settle`, one that left no ending and was followed by another counts as killed."""
+    """The attempts numbered above `after`. With `settle`, one that fell silent before a later one counts as killed."""
     known, records = {each.name for each in fields(AttemptRecord)}, []
     for number in map(int, job.records.list(ATTEMPTS)):
         if number > after and (stored := job.records.get_or_ignore(record_name(number))):
@@ -116,12 +117,15 @@ def step_streams(job: Job) -> list[str]:
 
 def progress_of(job: Job) -> JobProgress:
     done = done_batches(job)
-    step, newest = sum(batch.steps for batch in done.values()), None
-    for name in step_streams(job):
-        stream = Stream(job, job.require(), name)
-        if name not in done and (entries := stream.listing().entries):
-            step, newest = step + entries[-1].step, (stream, entries[-1])
-    return JobProgress(step, len(done), newest)
+    heads = stream_heads(job, done)
+    step = sum(batch.steps for batch in done.values()) + sum(entry.step for _, entry in heads)
+    return JobProgress(step, len(done), heads[-1] if heads else None)
+
+
+def stream_heads(job: Job, done: Container[str]) -> list[tuple[Stream, CheckpointId]]:
+    """The newest checkpoint of each stream that has one, except for the batches that are done."""
+    streams = (Stream(job, job.require(), name) for name in step_streams(job) if name not in done)
+    return [(stream, entry) for stream in streams for entry in stream.listing().entries[-1:]]
 
 
 def committed_steps(job: Job) -> int:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import operator
 import os
 import time
@@ -16,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 from stepsafe.storage.cadence import SaveStats
 from stepsafe.storage.committer import Claim, Committer, SaveRequest
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, StoreError
-from stepsafe.storage.format.history import CheckpointId, Position
+from stepsafe.storage.format.history import CheckpointId, Listing, Position
 from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest, describe_environment
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import as_stored
@@ -29,8 +28,6 @@ if TYPE_CHECKING:
 
     from stepsafe.storage.tensors.snapshot import Snapshot
     from stepsafe.storage.tensors.staging import Written
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,7 +82,7 @@ class Writer:
         self.stats = SaveStats()
         self.claim = claim
         self._stream = claim.stream
-        # Listed after the claim, so that it has all that an earlier attempt was told is durable.
+        # Listed after the claim, so that it has every checkpoint that an earlier writer was told is durable.
         self.history = self._stream.listing().history()
         self._stager = Stager(claim.stream, max_staging_bytes)
         self._committer = Committer(claim, retention)
@@ -101,10 +98,7 @@ class Writer:
         self.continue_from(checkpoint.entry if checkpoint else None)
         if checkpoint is not None:
             # The last attempt may have died between its commit and its views.
-            try:
-                self._stream.publish_views(self._stream.manifest(checkpoint.entry).contents)
-            except CorruptCheckpoint as error:
-                logger.warning(f"Some files of {self._stream.label} cannot be made again: {error}.")
+            self._stream.restore_views(checkpoint.entry)
         return checkpoint
 
     def continue_from(self, entry: CheckpointId | None) -> None:
@@ -336,16 +330,22 @@ class CheckpointStore:
         keep_best: Mapping[str, Any] | None = None,
         max_staging_bytes: int | None = None,
     ) -> Writer:
-        """Claim the job, which stops any earlier writer. With no `keep_` argument, every checkpoint is kept."""
+        """Claim the stream, which stops any earlier writer. With no `keep_` argument, every checkpoint is kept."""
         retention = Retention.of(keep_last, keep_every, keep_best)
         check_staging_limit(max_staging_bytes)
         return Writer(self.claim(), retention, max_staging_bytes)
 
     def claim(self) -> Claim:
+        """Take the right to write this stream, and create the job if there is none."""
         stream = self._current() or self._open(self._create_job())
-        self._refuse_newer_format(stream)
+        listing = stream.listing()
+        self._refuse_newer_format(stream, listing)
         self.job.ensure_is(stream.identity)
-        return Claim.take(stream)
+        # A number that has been used stays taken, even if its claim was deleted.
+        claim = Claim.take(stream, above=max(listing.claim_numbers, default=0))
+        if claim.number > 1:
+            stream.warn_of_loss(listing)
+        return claim
 
     def stream(self) -> Stream:
         return self._stream or self._current() or self._open(self.job.require())
@@ -368,7 +368,7 @@ class CheckpointStore:
             self.job.bound = None
 
     @staticmethod
-    def _refuse_newer_format(stream: Stream) -> None:
-        for newest in stream.listing().entries[-1:]:
+    def _refuse_newer_format(stream: Stream, listing: Listing) -> None:
+        for newest in listing.entries[-1:]:
             with contextlib.suppress(CorruptCheckpoint):
                 stream.manifest(newest)

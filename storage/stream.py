@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import bisect
 import logging
 import re
 from collections.abc import Callable, Iterable
@@ -10,11 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from stepsafe.storage.backends.files import Bytes
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreUnavailable
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreUnavailable
 from stepsafe.storage.format.history import START, CheckpointId, Listing, Position, position_of
 from stepsafe.storage.format.manifest import Contents, DataFile, Manifest
 from stepsafe.storage.format.sealed import digest, read_sealed, seal
-from stepsafe.storage.job import Identity, Job
+from stepsafe.storage.job import RECEIPTS, RESTORE_OR_REMOVE, Identity, Job, Records
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -43,9 +43,17 @@ class Stream:
         self.metrics = f"{folder}/metrics"
         self.pins = f"{folder}/pins"
         self.damaged: dict[CheckpointId, str] = {}
+        self._records = Records(job.files, identity.folder)
+        self._checked_for_loss = False
 
     def listing(self) -> Listing:
         return Listing.parse(self.files.list(self.manifests))
+
+    def claim_numbers(self) -> set[int]:
+        return {int(name) for name in self.files.list(self.claims) if name.isdecimal()}
+
+    def claim_path(self, number: int) -> str:
+        return f"{self.claims}/{number:06d}"
 
     def manifest_path(self, entry: CheckpointId) -> str:
         return f"{self.manifests}/{entry.name}"
@@ -88,6 +96,25 @@ class Stream:
         for path, each in pieces.items():
             self.files.publish(path, b"".join(data[p.file][p.offset : p.offset + p.size] for p in each))
 
+    def restore_views(self, entry: CheckpointId) -> None:
+        """Publish a checkpoint's views on a resume. One that cannot be made gets a warning, and the work goes on."""
+        try:
+            contents = self.manifest(entry).contents
+            writable = [path for path in contents.attachments if self._can_hold(path)]
+            self.publish_views(contents, writable)
+        except StoreUnavailable:
+            raise
+        except (CorruptCheckpoint, StoreError) as error:
+            logger.warning(f"Some files of {self.label} cannot be made again: {str(error).rstrip('.')}.")
+
+    def _can_hold(self, path: str) -> bool:
+        try:
+            self.files.check_path(path)
+        except StoreError as error:
+            logger.warning(f"A published file of {self.label} is left out. {error}")
+            return False
+        return True
+
     def newest(self, read: Callable[[CheckpointId], T], step: int | None = None) -> T | None:
         """Read the newest checkpoint that verifies, or the given step, which never falls back."""
         listing, failed = self.listing(), set[CheckpointId]()
@@ -110,6 +137,8 @@ class Stream:
                     self._found_damage(entry, error, fall_back=step is None)
             else:
                 self.damaged.pop(entry, None)
+                if step is None:
+                    self.warn_of_loss(listing)
                 return result
         raise StoreUnavailable(f"The checkpoints of {self.label} are replaced faster than they can be read. Pin one.")
 
@@ -128,13 +157,48 @@ class Stream:
         logger.warning(f"Skipping step {entry.step} of {self.label}, which is damaged: {error}.")
 
     def _refuse_unless_new(self, listing: Listing) -> None:
-        if not listing.entries and all(parent == START for parent in listing.parents.values()):
-            return
-        newest = self.damaged[listing.entries[-1]] if listing.entries else "its manifests are gone"
-        raise CorruptCheckpoint(
-            f"No checkpoint of {self.label} verifies; of the newest, {newest}. Restore the files from a copy, "
-            "or remove the job with `stepsafe rm` to start again."
-        )
+        if listing.entries:
+            newest = self.damaged[listing.entries[-1]]
+            raise CorruptCheckpoint(
+                f"No checkpoint of {self.label} verifies; of the newest, {newest}. {RESTORE_OR_REMOVE}"
+            )
+        if self._is_lost(self._last_commit(listing), listing):
+            raise CorruptCheckpoint(f"{self.label} had checkpoints, but their manifests are gone. {RESTORE_OR_REMOVE}")
+        self.job.require_state(self.identity)
+
+    def write_receipt(self, entry: CheckpointId) -> None:
+        """Note outside the stream's folder that this checkpoint exists, so that its loss would be noticed."""
+        if entry.position > self._receipt():
+            self._records.put(f"{RECEIPTS}/{self.name}", entry.name)
+
+    def missing_manifest(self, listing: Listing) -> str | None:
+        """The path of the manifest that the receipt names, if that one is gone and nothing newer has replaced it."""
+        name = self._records.get_or_ignore(f"{RECEIPTS}/{self.name}") or ""
+        return f"{self.manifests}/{name}" if self._is_lost(position_of(name) or START, listing) else None
+
+    def warn_of_loss(self, listing: Listing) -> None:
+        """Say, once, if there was a newer checkpoint than any in the listing."""
+        if not self._checked_for_loss and self._is_lost(last := self._last_commit(listing), listing):
+            left = f"The newest one left is step {listing.entries[-1].step}" if listing.entries else "None is left"
+            logger.warning(
+                f"{self.label} has lost its newest checkpoint: {self.files.locate(self.manifests)}/{last.name}-* "
+                f"was committed, and is missing. {left}, so the work after that must be done again."
+            )
+        self._checked_for_loss = True
+
+    def _receipt(self) -> Position:
+        return position_of(self._records.get_or_ignore(f"{RECEIPTS}/{self.name}") or "") or START
+
+    def _last_commit(self, listing: Listing) -> Position:
+        """The highest commit that files other than manifests are proof of."""
+        # A save starts only once the one before it is committed.
+        started = filter(None, map(position_of, self.files.list(self.data)))
+        before = [Position(each.claim_number, each.sequence - 1) for each in started if each.sequence > 1]
+        return max([self._receipt(), *listing.parents.values(), *before])
+
+    def _is_lost(self, commit: Position, listing: Listing) -> bool:
+        """The newest manifest is never collected. List again, since a live writer may have committed meanwhile."""
+        return commit > listing.newest and commit > self.listing().newest
 
 
 def write_segment(stream: Stream, position: Position, previous: str | None, rows: list[Row]) -> str:
@@ -151,7 +215,7 @@ def segment_names(stream: Stream, head: CheckpointId) -> list[str]:
 
 
 def read_log(stream: Stream, head: CheckpointId) -> list[Row]:
-    """Lost rows get a warning and no more: weights are worth more than the curve that led to them."""
+    """The metric rows up to a checkpoint. Lost ones get only a warning, since training can go on without them."""
     rows, problems = check_log(stream, head)
     for problem in problems:
         logger.warning(f"The metrics of {stream.label} have a gap: {problem}.")
@@ -159,6 +223,7 @@ def read_log(stream: Stream, head: CheckpointId) -> list[Row]:
 
 
 def check_log(stream: Stream, head: CheckpointId) -> tuple[list[Row], list[str]]:
+    """The metric rows up to a checkpoint, and a sentence for each segment that is damaged or missing."""
     problems: list[str] = []
 
     def read(name: str) -> dict[str, Any]:
@@ -175,11 +240,27 @@ def check_log(stream: Stream, head: CheckpointId) -> tuple[list[Row], list[str]]
     names = segment_names(stream, head)
     with ThreadPoolExecutor(_READERS) as readers:
         segments = list(readers.map(read, names))
-    linked = {segment.get("previous") for segment in segments}
+    by_name = dict(zip(names, segments, strict=True))
+    expected = _newest_segment(stream, head, names)
+    rows: list[list[Row]] = []
+    # Follow the links back from the head. Across a gap, go on from the next older segment.
+    while expected is not None:
+        segment = by_name.get(expected)
+        if segment is None:
+            problems.append(f"{stream.files.locate(stream.metrics)}/{expected} is missing")
+        rows.append(segment["rows"] if segment else [])
+        older = names[index - 1] if (index := bisect.bisect_left(names, _order(expected), key=_order)) else None
+        previous = segment.get("previous", older) if segment else older
+        expected = previous if previous is None or _order(previous) < _order(expected) else older
+    return [row for each in reversed(rows) for row in each], problems
+
+
+def _newest_segment(stream: Stream, head: CheckpointId, names: list[str]) -> str | None:
     try:
-        linked.add(stream.manifest(head).log)
-    except CorruptCheckpoint:
-        logger.debug("The head's manifest is gone or damaged; that is reported where it is loaded.")
-    missing = sorted(name for name in linked - set(names) if name is not None)
-    problems.extend(f"{stream.files.locate(stream.metrics)}/{name} is missing" for name in missing)
-    return list(itertools.chain.from_iterable(segment["rows"] for segment in segments)), problems
+        return stream.manifest(head).log
+    except CorruptCheckpoint:  # that is reported where the checkpoint is loaded
+        return names[-1] if names else None
+
+
+def _order(name: str) -> Position:
+    return position_of(name) or START

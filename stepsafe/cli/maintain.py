@@ -19,21 +19,22 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.removal import ensure_removable, remove_job
 from stepsafe.storage.stream import MAIN
 from stepsafe.storage.verification import verify_job
-from stepsafe.tasks.kinds import verify_summaries
+from stepsafe.tasks.kinds import verify_kind
 
 
 def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> int:
-    """Recheck every hash of a job's checkpoints, metrics and outputs. Exits 1 if any is wrong.
+    """Recheck a job's checkpoints, metrics, records and outputs. Exits 1 if any is damaged or missing.
 
     Example: `stepsafe verify runs/cifar`
 
     Args:
         job: The job's URL, STORE/NAME.
-        repair: Make missing or changed outputs, index.jsonl and metrics.jsonl again from their checkpoints.
+        repair: Make again what can be made again, such as outputs, metrics.jsonl and job.json.
     """
     target = Job(job)
     report = verify_job(target, repair)
-    verify_summaries(target, report, repair)
+    if target.bound is not None:  # otherwise job.json is damaged, and nothing else can be reached
+        verify_kind(target, report, repair)
     if as_json:
         output.show_json({"ok": report.ok, **asdict(report)})
         return 0 if report.ok else 1
@@ -43,6 +44,8 @@ def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> i
         output.show(f"missing or changed: {path} (--repair makes it again)", style="yellow")
     for path in report.repaired:
         output.show(f"made again: {path}")
+    for path in report.removed:
+        output.show(f"removed, because it was damaged: {path}")
     output.show(f"{report.checkpoints} checkpoints verify ({report.files} files, {decimal(report.bytes)}).")
     return 0 if report.ok else 1
 

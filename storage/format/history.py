@@ -62,7 +62,7 @@ def marker_name(claim_number: int, parent: Position) -> str:
 
 @dataclass(frozen=True)
 class Listing:
-    """One look at a manifests folder: every manifest in commit order, and where each attempt began."""
+    """One look at a manifests folder: every manifest in commit order, and what each claim went on from."""
 
     entries: list[CheckpointId]
     parents: dict[int, Position]
@@ -77,13 +77,22 @@ class Listing:
                 parents[int(match[1])] = Position(int(match[2]), int(match[3]))
         return Listing(sorted(entries), parents)
 
+    @property
+    def newest(self) -> Position:
+        return self.entries[-1].position if self.entries else START
+
+    @property
+    def claim_numbers(self) -> set[int]:
+        """The claims that have left a manifest or a marker."""
+        return {entry.claim_number for entry in self.entries} | set(self.parents)
+
     def line(self, head: Position) -> dict[int, int]:
-        """The last sequence of each attempt that leads to `head`."""
+        """For each claim on the way to `head`, the last of its sequence numbers that counts."""
         last_sequences = {}
-        known = sorted({entry.claim_number for entry in self.entries} | set(self.parents))
+        known = sorted(self.claim_numbers)
         while head.claim_number > 0:
             last_sequences[head.claim_number] = head.sequence
-            # A marker can only be lost by hand. Assume then that the attempt went on from the one before.
+            # If a marker was deleted, assume that its claim went on from the one before. `verify` reports it.
             head = self.parents.get(head.claim_number) or Position(
                 max((claim_number for claim_number in known if claim_number < head.claim_number), default=0),
                 sys.maxsize,

@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from stepsafe.storage.backends.files import is_inside
+from stepsafe.storage.backends.files import is_inside, is_temporary
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import seal
@@ -23,6 +23,13 @@ LARGEST_FILE = 16 << 20
 MOST_DIMENSIONS = 64
 # Strides may leave gaps, but a tensor may not ask for more memory than this many times its elements.
 SPARSEST_LAYOUT = 16
+
+# The views that stepsafe itself puts in a job's folder.
+VIEW_FILES = ("latest.json", "metrics.jsonl")
+VIEW_FOLDERS = ("outputs", "samples", "tensorboard")
+# In bytes of UTF-8. Disks allow 255 for a name. S3 allows 1,024 for a key, which includes the job's own path.
+_LONGEST_NAME = 255
+_LONGEST_PATH = 768
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62, strict=True)]
 Dimensions = Annotated[tuple[Count, ...], Field(max_length=MOST_DIMENSIONS)]
@@ -61,7 +68,7 @@ class DataFile(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A run of a tensor's bytes, in row-major order, and where it lies."""
+    """The bytes of a tensor that lie in one data file, in row-major order."""
 
     file: str
     offset: Count
@@ -152,7 +159,7 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
 
 
 def overlaps_itself(shape: Sequence[int], stride: Sequence[int]) -> bool:
-    """Whether two elements may share memory, as after `expand` or `unfold`."""
+    """Whether two elements may lie at the same address, as after `expand` or `unfold`."""
     reached = 1
     for step, size in sorted(zip(stride, shape, strict=True)):
         if size > 1 and step < reached:
@@ -162,6 +169,18 @@ def overlaps_itself(shape: Sequence[int], stride: Sequence[int]) -> bool:
 
 
 def is_view_path(path: str) -> bool:
+    """Whether a new checkpoint may publish a file there: every store can hold it, and it blocks none of the job's."""
+    if not isinstance(path, str) or not is_outside_state(path) or any("\ud800" <= each <= "\udfff" for each in path):
+        return False
+    names = path.encode().split(b"/")
+    if len(path.encode()) > _LONGEST_PATH or max(map(len, names)) > _LONGEST_NAME or is_temporary(path):
+        return False
+    first, slash, _ = path.partition("/")
+    return first not in (("job.json", *VIEW_FILES) if slash else VIEW_FOLDERS)
+
+
+def is_outside_state(path: str) -> bool:
+    """Whether a path is in the job's folder, but is neither its identity nor its state. A stored view must be so."""
     return is_inside(path) and path != "job.json" and not path.startswith("state-")
 
 
@@ -181,12 +200,12 @@ def _check(contents: Contents) -> None:
             _check_pieces(tensor, contents.files)
         else:
             _check_window(tensor, tensor.base, contents.tensors)
-    # Pieces that shared bytes would let a small file fill any amount of memory.
+    # Overlapping pieces would let a small file fill any amount of memory.
     pieces = sorted(piece for tensor in contents.tensors for piece in tensor.pieces)
     if any(a.file == b.file and a.offset + a.size > b.offset for a, b in itertools.pairwise(pieces)):
         raise ValueError("two pieces overlap")
     for path, attachment in contents.attachments.items():
-        if not is_view_path(path) or attachment.tensor >= len(contents.tensors):
+        if not is_outside_state(path) or attachment.tensor >= len(contents.tensors):
             raise ValueError(f"{path!r} cannot be a view")
 
 
@@ -206,9 +225,9 @@ def _check_pieces(tensor: StoredTensor, files: dict[str, DataFile]) -> None:
 
 def _check_window(tensor: StoredTensor, base: int, tensors: list[StoredTensor]) -> None:
     if base >= len(tensors) or tensors[base].base is not None or tensor.stride is None or tensor.pieces:
-        raise ValueError(f"{tensor.name} shares memory with nothing")
+        raise ValueError(f"{tensor.name} is an alias of no stored tensor")
     if tensor.offset % DTYPES[tensor.dtype].itemsize or tensor.offset + tensor.extent > tensors[base].extent:
-        raise ValueError(f"{tensor.name} reaches outside the memory that it shares")
+        raise ValueError(f"{tensor.name} reaches outside the tensor that it is an alias of")
 
 
 def describe_environment() -> dict[str, Any]:

@@ -74,7 +74,7 @@ class Retention:
         return self.keeps_everything or (self.keep_every is not None and entry.step % self.keep_every == 0)
 
     def contested(self, history: Sequence[CheckpointId], metrics_of: MetricsOf) -> list[Reasons]:
-        """The places that a later save can take away."""
+        """The checkpoints kept by `keep_last` and `keep_best`. A later save can replace them."""
         best = [keep_best(history, self.keep_best, metrics_of)] if self.keep_best else []
         return [keep_last(history, self.keep_last or _FEWEST_BY_DEFAULT), *best]
 

@@ -13,7 +13,8 @@ from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.collector import pinned
 from stepsafe.storage.errors import BadInput, Paused, suggestion
 from stepsafe.storage.format.history import CheckpointId
-from stepsafe.storage.job import JOB_FILE, Identity, Job
+from stepsafe.storage.job import Identity, Job
+from stepsafe.storage.status import committed_steps, read_attempts
 from stepsafe.storage.stream import Row
 from stepsafe.tasks.specs.job_file import apply_override, validate
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
@@ -34,8 +35,16 @@ def fork(source: Job, step: int | None, target: Job, overrides: Sequence[str] = 
     """The new job gets its own copy of the checkpoint and the metrics, so it outlives its parent."""
     identity, checkpoints = _training_job(source), CheckpointStore(source)
     definition = _overridden(identity.definition, overrides)
-    if target.identity() is not None and not _is_unfinished_fork(target):
-        raise BadInput(f"There is a job at {target.url} already. Choose another name, or remove it with `stepsafe rm`.")
+    request = {"job": source.url, "id": identity.id, "set": list(overrides), "reset": list(reset)}
+    if (earlier := target.identity()) is not None:
+        if committed := _committed_fork(target, request, step, source):
+            with Attempt.begin(target, details={"forked_at": committed.step}) as attempt:
+                _conclude(target, attempt, committed.step, CheckpointStore(target).log())
+            return Fork(target, committed.step, definition)
+        if "forked_from" not in earlier.resolved or target.has_saved(earlier):
+            raise BadInput(
+                f"There is a job at {target.url} already. Choose another name, or remove it with `stepsafe rm`."
+            )
     checkpoint, rows = _read(checkpoints, step)
     described = RunMetadata.of(checkpoint.metadata)
     for name in reset:
@@ -49,11 +58,10 @@ def fork(source: Job, step: int | None, target: Job, overrides: Sequence[str] = 
         for name in reset:
             own.pop(name, None)
     described = replace(described, forked=True, reset=sorted({*described.reset, *reset}))
-    lineage = {"job": source.url, "id": identity.id, "step": checkpoint.step, "set": overrides, "reset": reset}
 
-    if stale := target.identity():
-        target.files.delete(JOB_FILE)
-        target.files.delete_tree(stale.folder)
+    if earlier is not None:  # a fork that was killed before its commit
+        target.discard(earlier)
+    lineage = request | {"step": checkpoint.step}
     target.identify("train", definition, lambda: identity.resolved | {"forked_from": lineage})
     _commit(target, replace(checkpoint, state=state, metadata=checkpoint.metadata | {"run": asdict(described)}), rows)
     return Fork(target, checkpoint.step, definition)
@@ -74,9 +82,18 @@ def _training_job(job: Job) -> Identity:
     return identity
 
 
-def _is_unfinished_fork(job: Job) -> bool:
-    identity = job.identity()
-    return identity is not None and "forked_from" in identity.resolved and not CheckpointStore(job).history()
+def _committed_fork(target: Job, request: dict[str, Any], step: int | None, parent: Job) -> CheckpointId | None:
+    """The checkpoint that this same command has committed before, if nothing has been done with it since."""
+    history = CheckpointStore(target).history()
+    if len(history) != 1 or target.require().resolved.get("forked_from") != request | {"step": history[0].step}:
+        return None
+    attempts = read_attempts(target)
+    if any("forked_at" not in attempt.details for attempt in attempts):
+        return None
+    # With no step given, a fork that was cut short keeps the step that it had, even if its parent has gone on.
+    if step is None and any(attempt.ended == "paused" for attempt in attempts):
+        step = committed_steps(parent)
+    return history[0] if step in (None, history[0].step) else None
 
 
 def _read(checkpoints: CheckpointStore, step: int | None) -> tuple[Checkpoint, list[Row]]:
@@ -97,9 +114,15 @@ def _commit(job: Job, checkpoint: Checkpoint, rows: list[Row], in_place: bool = 
             writer.save(
                 checkpoint.step, checkpoint.state, metrics=checkpoint.metrics, metadata=checkpoint.metadata, log=log
             )
-        set_goal(job, RunMetadata.of(checkpoint.metadata).total_steps or None)
-        Trackers(job, rows).close()
-        attempt.end(Paused("", checkpoint.step, "stop"))
+        _conclude(job, attempt, checkpoint.step, rows)
+
+
+def _conclude(job: Job, attempt: Attempt, step: int, rows: list[Row]) -> None:
+    """Bring the goal and the views level with the checkpoint just committed, and leave the job paused."""
+    checkpoints = CheckpointStore(job)
+    set_goal(job, RunMetadata.of(checkpoints.manifest(checkpoints.history()[-1]).metadata).total_steps or None)
+    Trackers(job, rows).close()
+    attempt.end(Paused("", step, "stop"))
 
 
 def _overridden(definition: dict[str, Any], overrides: Sequence[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, suggestion
+from stepsafe.storage.errors import BadInput, StoreError, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
@@ -133,11 +133,16 @@ class JsonLines(Tracker):
 
 
 def metric_lines(rows: list[Row]) -> bytes:
-    return "".join(json.dumps(_strict(row), ensure_ascii=False) + "\n" for row in rows).encode()
+    return _utf8("".join(json.dumps(_strict(row), ensure_ascii=False) + "\n" for row in rows))
+
+
+def _utf8(text: str) -> bytes:
+    """Half a surrogate pair has no UTF-8 form, so it is written as its JSON escape."""
+    return text.encode(errors="backslashreplace")
 
 
 def _strict(row: Row) -> Row:
-    """JSON has no NaN."""
+    """The row with NaN and the infinities as text, since JSON has no such numbers."""
     return {name: str(v) if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
 
 
@@ -161,7 +166,7 @@ class TensorBoard(Tracker):
             events.append(event := Event(wall_time=now, step=row["step"]))
             for name, value in row.items():
                 if name != "step" and isinstance(value, int | float):
-                    event.summary.value.add(tag=name, simple_value=value)
+                    event.summary.value.add(tag=_utf8(name).decode(), simple_value=value)
         records = RecordWriter(data := io.BytesIO())
         for event in events:
             records.write(event.SerializeToString())
@@ -221,7 +226,7 @@ _TRACKERS: dict[str, type[Tracker]] = {"tensorboard": TensorBoard, "wandb": Weig
 
 
 def available_trackers(names: Sequence[str]) -> list[type[Tracker]]:
-    """Imports them too: on another thread, that could draw from a generator in the middle of a step."""
+    """The named trackers that are installed. They are imported now, since an import can draw random numbers."""
     found = []
     for name in dict.fromkeys([names] if isinstance(names, str) else names):
         if name not in _TRACKERS:
@@ -309,8 +314,7 @@ class TrainingViews:
     def open(self, entry: CheckpointId | None) -> None:
         """Make them again as of this checkpoint: the last attempt may have died just after committing it."""
         if entry is not None:
-            with suppress(CorruptCheckpoint):  # a lost picture is no reason to stop
-                self._checkpoints.publish_views(entry)
+            self._checkpoints.stream().restore_views(entry)
         self._trackers = Trackers(self._job, self._checkpoints.log(entry) if entry else [], self._kinds)
 
     def committed(self, rows: list[Row]) -> None:

@@ -13,6 +13,8 @@ from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.mirror import MirrorPass, mirror_job, restore_if_lost
 from stepsafe.storage.status import job_status
+from stepsafe.storage.verification import verify_job
+from tests.storage.helpers import flip_bit
 from tests.support.command import invoke
 from tests.support.processes import start, wait_until
 from tests.tasks.recipes.helpers import outcome
@@ -135,6 +137,92 @@ def test_damage_in_the_source_is_not_copied_and_costs_the_mirror_nothing(tmp_pat
     done = invoke("mirror", job, copy)
     assert (done.returncode, "does not match its hash" in done.stderr) == (1, True)
     assert CheckpointStore(copy).load().step == 1
+
+
+def test_a_store_that_is_behind_its_mirror_catches_up(tmp_path, expected, caplog):
+    first, second, copy = (tmp_path / name for name in ("first", "second", "copy"))
+    train_some(first, 2, mirror=copy)
+    train_some(second, 4, mirror=copy)
+    assert train(first, mirror=copy) == [6, 7]
+    assert "is not up to date" in caplog.text
+    assert outcome(first) == outcome(copy) == expected
+    assert_sound(first)
+
+
+def test_a_store_and_a_mirror_that_both_went_on_are_refused(tmp_path):
+    first, second, copy = (tmp_path / name for name in ("first", "second", "copy"))
+    train_some(first, 2, mirror=copy)
+    train_some(first, 3)
+    train_some(second, 1, mirror=copy)
+    with pytest.raises(BadInput, match="each hold work"):
+        train(first, mirror=copy)
+    assert [CheckpointStore(url).steps()[-1] for url in (first, copy)] == [5, 3]
+
+
+def test_a_writer_stops_once_another_store_has_claimed_its_mirror(tmp_path):
+    job, copy = tmp_path / "job", tmp_path / "copy"
+    train_some(job, 2, mirror=copy)
+    store = CheckpointStore(job)
+    with pytest.raises(Superseded, match="by way of the mirror"), store.writer() as writer:  # noqa: PT012
+        train_some(tmp_path / "second", 1, mirror=copy)
+        with mirror.Mirror(store.job, str(copy)):
+            pass
+        writer.save(99, {})
+    assert CheckpointStore(copy).load().step == 3
+
+
+def test_a_claim_on_the_mirror_during_a_pass_keeps_it_from_deleting(tmp_path):
+    job, copy = tmp_path / "job", tmp_path / "copy"
+    train_some(job, 1, keep_last=1, mirror=copy)
+    train_some(job, 1, keep_last=1)
+
+    class Overtaken(CutShort):
+        def publish(self, path, data):
+            super().publish(path, data)
+            if "-step-2" in path:
+                CheckpointStore(copy).writer().close()
+
+    with pytest.raises(BadInput, match="holds work that"):
+        MirrorPass(Job(job), Job(copy), Overtaken(Job(copy).files, 100)).run()
+    assert CheckpointStore(copy).steps() == [1, 2]
+
+
+def test_newer_work_that_lost_its_identity_is_kept_in_both_directions(tmp_path):
+    job, copy = tmp_path / "job", tmp_path / "copy"
+    train_some(job, 2, mirror=copy)
+    train_some(job, 3)
+    for path in [job / "job.json", *job.glob("state-*/job.json")]:
+        path.unlink()
+    with pytest.raises(BadInput, match="holds work that"):
+        mirror_job(Job(copy), job)
+    assert train(job, mirror=copy) == [5, 6, 7]
+
+
+def test_mirroring_mends_any_damaged_file_and_spreads_none(tmp_path):
+    job, copy = tmp_path / "job", tmp_path / "copy"
+    train_some(job, 4, keep_last=1, mirror=copy)
+    sound = {path: (job / path).read_bytes() for path in Job(job).files.walk()}
+    for path, data in sound.items():
+        flip_bit(Job(copy).files, path, at=-5)
+        mirror_job(Job(job), copy)
+        assert (copy / path).read_bytes() == data, path
+    for path in sound:
+        if path.startswith("state-"):
+            (job / path).write_bytes(sound[path][:-1])
+    invoke("mirror", job, copy)
+    assert verify_job(Job(copy)).ok
+    mirror_job(Job(copy), job)
+    assert {path: (job / path).read_bytes() for path in sound} == sound
+
+
+def test_an_older_mirror_mends_the_files_that_it_has(tmp_path):
+    job, copy = tmp_path / "job", tmp_path / "copy"
+    train_some(job, 1, mirror=copy)
+    train_some(job, 1)
+    min(job.glob("state-*/streams/main/data/*")).unlink()
+    assert invoke("mirror", copy, job).returncode == 2
+    assert CheckpointStore(job).steps() == [1, 2]
+    assert_sound(job)
 
 
 def test_a_failing_mirror_warns_once_and_catches_up(tmp_path, expected, caplog, monkeypatch):

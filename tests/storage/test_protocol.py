@@ -97,7 +97,7 @@ def test_branch_a_late_commit_of_a_replaced_writer_is_not_history(url):
     assert store.load().step == 1
 
 
-def test_write_an_attempt_shares_no_file_with_an_earlier_one(url):
+def test_write_a_claim_reuses_no_file_of_an_earlier_one(url):
     save_steps(url, [1, 2], shared=True)
     store = save_steps(url, [3, 4], shared=True)
     files = [set(store.manifest(entry).contents.files) for entry in store.history()]

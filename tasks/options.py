@@ -47,7 +47,7 @@ class Saving:
 
 
 def parse_duration(value: Any) -> Any:
-    """Seconds, from a number of them or from text such as "6h", "90 min" or "1h30m"."""
+    """Returns the seconds in text such as "6h", "90 min" or "1h30m". A bare number is seconds already."""
     if not isinstance(value, str):
         return value
     text = value.strip().lower()

@@ -110,7 +110,7 @@ class Source:
 
     @property
     def target(self) -> Path:
-        """Where `local` has it."""
+        """The path that `local` returns, whether or not the download has happened."""
         parts = (part for part in self.path.split("/") if part not in ("", ".", ".."))
         return Path(self.path) if self.is_local else self.downloads.joinpath(*parts)
 
@@ -139,7 +139,7 @@ class Source:
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
-        """A request that fails must not pass for a half-written checkpoint, or an older one would be taken."""
+        """Raises StoreUnavailable for any failure. An import takes BadInput for damage, and tries an older file."""
         try:
             yield
         except Exception as error:

@@ -14,7 +14,7 @@ from stepsafe.storage.errors import BadInput, suggestion
 
 
 def split_reference(reference: str) -> tuple[str, str]:
-    """The file or module, and the name of the function in it."""
+    """Returns the file or module, and the name of the function in it."""
     source, _, name = reference.rpartition(":")
     is_module = all(part.isidentifier() for part in source.split("."))
     if not name.isidentifier() or not (source.endswith(".py") or is_module):
@@ -80,7 +80,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _module_name(path: Path) -> str:
-    """The file's own name, unless that would hide another module."""
+    """Returns the file's own name, or one made from its path if that would hide another module."""
     if path.stem.isidentifier():
         if path.stem in sys.modules:
             origin = getattr(sys.modules[path.stem], "__file__", None)

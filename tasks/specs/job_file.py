@@ -221,7 +221,7 @@ def _parse_toml(text: str) -> Document:
 
 
 def _with_lines(value: Any, text: str) -> Document:
-    """Neither parser reports positions, so each key is looked for in the text after the key that holds it."""
+    """Finds each key's line by searching the text after its parent key. json and tomllib report no positions."""
     document = Document(value)
     code = re.sub(r"(?m)^[ \t]*#.*", "", text)
     budget = 1000  # a search for every key of a huge file would take minutes

@@ -139,7 +139,7 @@ class Source:
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:
-        """Raises StoreUnavailable for any failure. An import takes BadInput for damage, and tries an older file."""
+        """Raises StoreUnavailable for any failure. An import would take it for damage, and use an older file."""
         try:
             yield
         except Exception as error:

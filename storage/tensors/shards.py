@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -58,13 +58,17 @@ def with_local_shards(state: Any) -> tuple[Any, dict[str, LocalShards]]:
 
 
 def _with_shards(value: Any, path: str, found: dict[str, LocalShards], depth: int) -> Any:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, LocalShards):
+        found[path] = value
+    elif isinstance(value, torch.Tensor):
         module = sys.modules.get("torch.distributed.tensor")
         if module is not None and isinstance(value, module.DTensor):
             value = found[path] = _own_shard(value, path)
     elif isinstance(value, dict | list | tuple) and depth < DEEPEST:
         before = len(found)
-        pairs = value.items() if isinstance(value, dict) else enumerate(value)
+        pairs: Iterable[tuple[Any, Any]] = value.items() if isinstance(value, dict) else enumerate(value)
+        if hasattr(value, "_fields"):
+            pairs = zip(value._fields, value, strict=True)
         items = {key: _with_shards(item, child_path(path, key), found, depth + 1) for key, item in pairs}
         if len(found) > before and isinstance(value, dict):
             value = copy.copy(value)

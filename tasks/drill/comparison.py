@@ -40,10 +40,26 @@ def first_differing_latents(expected: Job, actual: Job) -> tuple[int, list[str]]
 
 
 def _result(checkpoints: CheckpointStore, step: int | None = None) -> Any:
-    """A journal also holds what differs between processes and decides nothing, such as unused generators."""
-    if (checkpoint := checkpoints.load(step)) is None or checkpoints.job.require().kind == "train":
-        return checkpoint and checkpoint.state
+    """The part of a checkpoint that two equal jobs have in common.
+
+    Left out are a module's attributes, which may hold a time, and all of a journal but its latents.
+    """
+    if (checkpoint := checkpoints.load(step)) is None:
+        return None
+    if checkpoints.job.require().kind == "train":
+        return _without_attributes(checkpoint.state)
     return {key: value for key, value in checkpoint.state.items() if key.endswith("latents")}
+
+
+def _without_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    """An attribute that matters shows in the weights. Of the extras, only weights and gradients are compared."""
+    kept = {key: value for key, value in state.items() if key != "_extras"}
+    for key in kept:
+        if key.removeprefix("_rank").isdigit():
+            kept[key] = [change for change in kept[key] if change[0][0] != "_extras"]
+    extras = state.get("_extras", {})
+    kept = {key: value for key, value in kept.items() if not (key.startswith("_rank") and value == [])}
+    return kept | {"_extras": {section: extras.get(section, {}) for section in ("weights", "gradients")}}
 
 
 def _files(job: Job) -> dict[str, str]:

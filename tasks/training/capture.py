@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import shlex
 from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
+import torch
+
 from stepsafe.storage.checkpointer import Checkpointer
-from stepsafe.storage.errors import JobFailed, some
+from stepsafe.storage.errors import JobFailed, some, some_lines
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.ranks import Ranks
 from stepsafe.storage.store import Captured
 from stepsafe.storage.stream import Row
+from stepsafe.tasks.agent.packing import pack
 from stepsafe.tasks.training.data import Feed
+from stepsafe.tasks.training.extras import EXTRAS
+from stepsafe.tasks.training.members import OptimizerMember
 from stepsafe.tasks.training.metrics import MetricLog, merge_ranks
-from stepsafe.tasks.training.resume import DATA, RANKS, ResumePoint, RunMetadata
-from stepsafe.tasks.training.tracked import Tracked, differing, non_finite_weights, own_state
+from stepsafe.tasks.training.rank_state import RankState
+from stepsafe.tasks.training.resume import DATA, PARAMETERS, ResumePoint, RunMetadata
+from stepsafe.tasks.training.tracked import Tracked, non_finite_weights
+
+logger = logging.getLogger(__name__)
 
 
 class Capturer:
@@ -35,21 +44,41 @@ class Capturer:
         """The files published since the last checkpoint."""
         self._checkpointer, self._ranks, self._tracked = checkpointer, ranks, tracked
         self._retention, self._user_metadata = retention, user_metadata
+        self._rank_state = RankState(ranks)
+        self._warned: set[str] = set()
 
     def begin(self, point: ResumePoint | None, described: RunMetadata, feed: Feed | None) -> None:
         """Call once the job is claimed, before the first step."""
         self._feed = feed
         self._scored_step = point.entry.step if point else 0
         self._latest_metrics = dict(point.manifest.metrics) if point else {}
-        self._metadata = {"run": asdict(described), "trainable": self._tracked.trainable_keys()}
-        state = self._tracked.state()
+        self._described = asdict(described)
+        earlier = point.manifest.metadata.get("trainable", {}) if point and not point.described.forked else {}
+        self._trainable: dict[str, dict[str, None]] = {name: dict.fromkeys(keys) for name, keys in earlier.items()}
+        self._parameters: Any = None
+        self._optimizers = [optimizer.value for optimizer in self._tracked.leaves(OptimizerMember)]
+        self._rehearsed: list[tuple[bool, int]] | None = None
+        state, weights = self._state()
+        self._describe(weights)
         self._checkpointer.prepare(Captured(state, frozen=self._tracked.frozen_in(state)))
 
     def check(self, step: int) -> None:
-        """Call after each step. If any rank logged NaN or infinity, look at the weights now, not at the next save."""
+        """Call after each step, so that what would spoil the next save is found now.
+
+        If any rank logged NaN or infinity, the weights are looked at. After the first step, and when an optimizer has
+        made its moments or gained a group, a save is tried out.
+        """
         alarmed, self.log.saw_non_finite = self.log.saw_non_finite, False
-        if self._ranks.highest([int(alarmed)])[0]:
-            self._refuse_non_finite(step, self._ranks.each(lambda: non_finite_weights(self._tracked)))
+        optimizers = [(bool(optimizer.state), len(optimizer.param_groups)) for optimizer in self._optimizers]
+        alarm, grown = self._ranks.highest([int(alarmed), int(optimizers != self._rehearsed)])
+        if alarm:
+            weights = self._tracked.extras.weights()
+            self._refuse_non_finite(step, self._ranks.each(lambda: non_finite_weights(weights, self._tracked.state)))
+        if grown:
+            self._rehearsed = optimizers
+            state, _ = self._state()
+            self._ranks.each(lambda: self._checkpointer.writer.prepare(state, self._tracked.frozen_in(state)))
+            self._warn_of(self._ranks.each(lambda: _out_of_reach(state)))
 
     def wants_save(self, step: int) -> bool:
         """True if the step published a file, logged an evaluation for `keep_best`, or is a multiple of `keep_every`."""
@@ -60,22 +89,54 @@ class Capturer:
         return evaluated or bool(self.views) or bool(every and step % every == 0)
 
     def capture(self, step: int) -> Captured:
-        state = self._tracked.state()
-        frozen = self._tracked.frozen_in(state)
+        state, weights = self._state()
+        frozen, metadata = self._tracked.frozen_in(state), self._user_metadata | self._describe(weights)
+        compared = state | {PARAMETERS: tuple(self._described["parameters"].items())}
 
-        def contribution() -> tuple[list[str], list[Row], dict[str, Any]]:
-            own = own_state(self._tracked, state) if self._ranks.size > 1 else {}
-            return non_finite_weights(self._tracked), self.log.take(), own
+        def contribution() -> tuple[list[str], list[Row], dict[str, str], str]:
+            broken = non_finite_weights(weights, lambda: {name: state[name] for name in self._tracked.members})
+            return broken, self.log.take(), _out_of_reach(state), self._rank_state.summarize(compared, frozen)
 
-        broken, logged, owns = zip(*self._ranks.each(contribution), strict=True)
+        broken, logged, out_of_reach, checksums = zip(*self._ranks.each(contribution), strict=True)
         self._refuse_non_finite(step, broken)
+        self._warn_of(out_of_reach)
+        state |= self._rank_state.patches(compared, checksums)
         if self._feed is not None:
             state[DATA] = self._feed.state()
-        if others := differing(owns):
-            state[RANKS] = others
         rows = merge_ranks(logged)
         views, self.views = self.views, {}
-        return Captured(state, self._metrics(step, rows), self._user_metadata | self._metadata, rows, frozen, views)
+        return Captured(state, self._metrics(step, rows), metadata, rows, frozen, views)
+
+    def _state(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+        """The state with its extras, and every weight by name."""
+        state = self._tracked.state()  # first, because this makes FSDP2 put its shards back in place
+        extras, weights = self._tracked.extras.capture()
+        return state | ({EXTRAS: pack(extras)} if extras else {}), weights
+
+    def _describe(self, weights: dict[str, torch.Tensor]) -> dict[str, Any]:
+        """The manifest's metadata. A parameter counts as trainable if it was so at any save."""
+        held = [
+            id(each) for optimizer in self._optimizers for group in optimizer.param_groups for each in group["params"]
+        ]
+        if (parameters := (held, [name for name, each in weights.items() if each.requires_grad])) != self._parameters:
+            self._parameters = parameters
+            self._tracked.name_parameters()
+            self._described["parameters"] = {each.name: each.names for each in self._tracked.leaves(OptimizerMember)}
+            self._trainable = {
+                name: self._trainable.get(name, {}) | dict.fromkeys(keys)
+                for name, keys in self._tracked.trainable_keys().items()
+            }
+        return {"run": dict(self._described), "trainable": {name: list(keys) for name, keys in self._trainable.items()}}
+
+    def _warn_of(self, by_rank: Iterable[dict[str, str]]) -> None:
+        new = {name: reason for reasons in by_rank for name, reason in reasons.items() if name not in self._warned}
+        self._warned.update(new)
+        if new and self._ranks.rank == 0:
+            logger.warning(
+                "Checkpoints cannot keep these, so a resume is not exact if training depends on them:%s\n"
+                "Build such an object before the loop, or keep its state in one that you track.",
+                some_lines([f"{name} {reason}" for name, reason in new.items()]),
+            )
 
     def _metrics(self, step: int, rows: list[Row]) -> dict[str, float]:
         """The latest value of each. A checkpoint competes for `keep_best` only with a score of its own step."""
@@ -98,3 +159,7 @@ class Capturer:
                 f"so go on from there with other settings: {command} --set ..."
             )
         raise JobFailed(f"At step {step}, {url} has NaN or infinite weights: {some(names)}. {advice}")
+
+
+def _out_of_reach(state: dict[str, Any]) -> dict[str, str]:
+    return dict(state.get(EXTRAS, {}).get("out_of_reach", {}))

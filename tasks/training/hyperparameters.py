@@ -5,11 +5,13 @@ from __future__ import annotations
 import copy
 import numbers
 import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.optim.lr_scheduler import LambdaLR, MultiplicativeLR, ReduceLROnPlateau
+from torch.optim.swa_utils import SWALR
 
 from stepsafe.tasks.training.members import KERNEL_CHOICES, Member, OptimizerMember, StatefulMember
 
@@ -85,32 +87,70 @@ class FreshSettings:
         groups = [member.value.param_groups[index] for member, index, _ in self._groups.values()]
         return [float(group["lr"]) for group in groups if "lr" in group]
 
-    def apply(self, changed: Iterable[Change], step: int) -> None:
+    def apply(self, changed: Iterable[Change], step: int, reset: bool) -> None:
+        """Put the changed settings into effect. `reset` says that a fork had some objects start anew."""
+        touched = set()
         for owner, key, _, _ in changed:
             if owner in self._groups:
                 member, index, fresh = self._groups[owner]
-                member.value.param_groups[index][key] = copy.deepcopy(fresh[key])
-            elif not _replayable(stateful := self._objects[owner][0]):
+                member.set_options(index, {key: copy.deepcopy(fresh[key])})
+                touched.add(id(member.value))
+            elif _replayable(stateful := self._objects[owner][0]):
+                touched.add(id(stateful.value.optimizer))
+            else:
                 stateful.load(stateful.state() | {key: self._objects[owner][1][key]})
-        self._replay_schedules(step)
+        schedules = defaultdict(list)
+        for stateful, fresh in self._objects.values():
+            if _replayable(stateful):
+                schedules[id(stateful.value.optimizer)].append((stateful, fresh))
+        for optimizer, its in schedules.items():
+            # Rates that cannot have changed stay as they were saved, however the loop came by them.
+            if reset or optimizer in touched or any(_hides_settings(each.value) for each, _ in its):
+                self._replay(its, step)
 
-    def _replay_schedules(self, step: int) -> None:
-        """Run each schedule from its start to where it stood. That works for all, even one whose shape is a closure."""
-        distances = []
-        for member, fresh in self._objects.values():
-            if _replayable(member):
-                distances.append((member.value, _epoch(member.state(), step) - _epoch(fresh, 0)))
-                # Loading may take its argument apart.
-                member.value.load_state_dict(copy.deepcopy(fresh))
-                for owner, index, settings in self._groups.values():
-                    if owner.value is member.value.optimizer:
-                        owner.value.param_groups[index].update(copy.deepcopy(settings))
+    def _replay(self, schedules: list[tuple[StatefulMember, dict[str, Any]]], step: int) -> None:
+        """Run one optimizer's schedules from their start to where they stood."""
+        optimizer = schedules[0][0].value.optimizer
+        distances = [(each.value, _epoch(each.state(), step) - _epoch(fresh, 0)) for each, fresh in schedules]
+        turns = _turns(distances, step)
+        saved = [(each, copy.deepcopy(each.state())) for each, _ in schedules]
+        for member, fresh in schedules:
+            member.value.load_state_dict(copy.deepcopy(fresh))  # loading may take its argument apart
+        built = [(owner, index, fresh) for owner, index, fresh in self._groups.values() if owner.value is optimizer]
+        for owner, index, settings in built:
+            owner.set_options(index, copy.deepcopy(settings))
+        # Groups that were added in training did not follow the schedule from its start, so they stay as they are.
+        count = len(built) or len(optimizer.param_groups)
+        added, optimizer.param_groups[count:] = optimizer.param_groups[count:], []
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # that the optimizer has not stepped
-            for done in range(max((distance for _, distance in distances), default=0)):
-                for scheduler, distance in distances:
-                    if done < distance:
+            for turn in turns:
+                for done in range(max(distance for _, distance in turn)):
+                    for scheduler in (scheduler for scheduler, distance in turn if done < distance):
                         scheduler.step()
+        optimizer.param_groups.extend(added)
+        for member, state in saved if added else ():
+            for key in ("base_lrs", "_last_lr"):
+                getattr(member.value, key, []).extend(state.get(key, [])[count:])
+
+
+def _turns(distances: list[tuple[Any, int]], step: int) -> list[list[tuple[Any, int]]]:
+    """Schedules run side by side, unless one is SWALR or their steps add up to the job's. Then they took turns."""
+    if sum(distance for _, distance in distances) != step and not any(isinstance(each, SWALR) for each, _ in distances):
+        return [distances]
+
+    def rates(scheduler: Any) -> list[float]:
+        return [float(rate) for rate in getattr(scheduler, "_last_lr", ())]
+
+    now = [float(group["lr"]) for group in distances[0][0].optimizer.param_groups]
+    return [[pair] for pair in sorted(distances, key=lambda pair: (isinstance(pair[0], SWALR), rates(pair[0]) == now))]
+
+
+def _hides_settings(scheduler: Any) -> bool:
+    """Whether it runs code of the user's, such as a closure over the total number of steps."""
+    users = not type(scheduler).__module__.startswith("torch.") or getattr(scheduler, "_scale_fn_custom", None)
+    inner = getattr(scheduler, "_schedulers", ())
+    return bool(users) or isinstance(scheduler, LambdaLR | MultiplicativeLR) or any(map(_hides_settings, inner))
 
 
 def _replayable(member: Member) -> bool:

@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import numbers
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
 from stepsafe.storage.errors import BadInput, dotted
+from stepsafe.tasks.agent.attributes import wrapped_in
+from stepsafe.tasks.agent.tensors import fill, is_dense, is_sharded
+from stepsafe.tasks.agent.values import GENERATORS, generator_state, set_generator_state
 
 # By name, because importing these classes takes seconds.
-_WRAPPED_IN = {"DistributedDataParallel": "module", "DataParallel": "module", "OptimizedModule": "_orig_mod"}
 _ACCELERATED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "scheduler"}
 _CHECKPOINTED = "_checkpoint_wrapped_module"  # torch leaves this one out of keys by itself
 
 Path = tuple[Any, ...]
 # Kinds that training can go on without, though not exactly.
 DISPENSABLE = ("optimizer", "scheduler", "scaler")
-GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 
 # These choose kernels, so they follow the device of this attempt and not the checkpoint.
 KERNEL_CHOICES = ("foreach", "fused", "capturable")
@@ -44,23 +44,20 @@ def plain_key(root: nn.Module, key: str) -> str:
     for name in key.split("."):
         if module is not None and name != _CHECKPOINTED:
             module = module._modules.get(_CHECKPOINTED, module)
-        if module is None or name != _wrapped_in(module):
+        if module is None or name != wrapped_in(module):
             kept.append(name)
         module = None if module is None else module._modules.get(name)
     return ".".join(kept)
 
 
 def is_compiled(root: nn.Module) -> bool:
-    return any(_wrapped_in(module) == "_orig_mod" or module._compiled_call_impl for module in root.modules())
+    return any(wrapped_in(module) == "_orig_mod" or module._compiled_call_impl for module in root.modules())
 
 
 def regroups_gradients(root: nn.Module) -> bool:
+    """Whether it holds a DDP that orders its buckets anew after the first step."""
     wrappers = [module for module in root.modules() if isinstance(module, nn.parallel.DistributedDataParallel)]
     return any(wrapper.static_graph or not wrapper.find_unused_parameters for wrapper in wrappers)
-
-
-def _wrapped_in(module: nn.Module) -> str | None:
-    return next((_WRAPPED_IN[cls.__name__] for cls in type(module).__mro__ if cls.__name__ in _WRAPPED_IN), None)
 
 
 @dataclass
@@ -89,7 +86,10 @@ def _describe(value: Any) -> str:
 def fillable(fresh: Any, saved: Any) -> Any:
     """The part of a fresh state that saved tensors can be read straight into, so that memory holds them once."""
     if isinstance(fresh, torch.Tensor):
-        return fresh.detach() if isinstance(saved, torch.Tensor) and _describe(fresh) == _describe(saved) else None
+        fits = (
+            isinstance(saved, torch.Tensor) and not nn.parameter.is_lazy(fresh) and _describe(fresh) == _describe(saved)
+        )
+        return fresh.detach() if fits else None
     if isinstance(fresh, Mapping) and isinstance(saved, Mapping):
         return {key: fillable(value, saved[key]) for key, value in fresh.items() if key in saved}
     if isinstance(fresh, list | tuple) and isinstance(saved, list | tuple):
@@ -126,6 +126,9 @@ class Member(ABC):
     def load(self, saved: Any) -> None: ...
 
 
+M = TypeVar("M", bound=Member)
+
+
 class ModuleMember(Member):
     kind = "module"
 
@@ -144,8 +147,13 @@ class ModuleMember(Member):
         return {self._plain(key): entry for key, entry in self.value.state_dict(keep_vars=True).items()}
 
     def state(self) -> dict[str, Any]:
+        """A lazy layer has no weights until its first call. Any other dense weight is stored as a plain tensor."""
         entries = ((self._plain(key), entry) for key, entry in self.value.state_dict().items())
-        return {key: entry for key, entry in entries if key not in self.omitted}
+        return {
+            key: entry if type(entry) is torch.Tensor else _without_subclass(entry)
+            for key, entry in entries
+            if key not in self.omitted and not nn.parameter.is_lazy(entry)
+        }
 
     def compare(self, saved: Any, mismatch: Mismatch) -> None:
         if not isinstance(saved, Mapping):
@@ -154,17 +162,31 @@ class ModuleMember(Member):
         fresh = self.state()
         mismatch.compare_keys(self.path, fresh, {key: None for key in saved if key not in self.omitted})
         for key, entry in fresh.items():
-            if key in saved and isinstance(entry, torch.Tensor) and not nn.parameter.is_lazy(entry):
+            if key in saved and isinstance(entry, torch.Tensor):
                 mismatch.compare_tensors((*self.path, key), entry, saved[key])
 
     def load(self, saved: Any) -> None:
-        state = self.value.state_dict()
-        for key in list(state):
-            if self._plain(key) in self.omitted:
+        state = self.value.state_dict(keep_vars=True)
+        for key, live in list(state.items()):
+            plain = self._plain(key)
+            if plain in self.omitted or plain not in saved:
                 del state[key]
+            elif _copies_badly(live) and type(live.detach()) is type(saved[plain]):
+                fill(state.pop(key), saved[plain])
             else:
-                state[key] = saved[self._plain(key)]
+                state[key] = saved[plain]
         self.value.load_state_dict(state, strict=False)  # `compare` was strict, and knows what is omitted
+
+
+def _copies_badly(entry: Any) -> bool:
+    """Whether it is a sparse or subclass tensor, for which the `copy_` of `load_state_dict` may fail."""
+    if not isinstance(entry, torch.Tensor) or is_sharded(entry):
+        return False
+    return entry.layout is not torch.strided or hasattr(entry, "__tensor_flatten__")
+
+
+def _without_subclass(entry: Any) -> Any:
+    return entry.as_subclass(torch.Tensor) if isinstance(entry, torch.Tensor) and is_dense(entry) else entry
 
 
 class StatefulMember(Member):
@@ -214,31 +236,20 @@ class TensorMember(Member):
 
     def load(self, saved: Any) -> None:
         if isinstance(self.value, torch.Tensor):
-            self.value.detach().copy_(saved)
+            fill(self.value, saved)
         else:
             np.copyto(self.value, saved)
 
 
 class GeneratorMember(Member):
     def state(self) -> Any:
-        if isinstance(self.value, torch.Generator):
-            return self.value.get_state()
-        if isinstance(self.value, random.Random):
-            return self.value.getstate()
-        if isinstance(self.value, np.random.RandomState):
-            return self.value.get_state(legacy=False)
-        return self.value.bit_generator.state
+        return generator_state(self.value)
 
     def compare(self, saved: Any, mismatch: Mismatch) -> None:
         mismatch.compare_tensors(self.path, self.state(), saved)
 
     def load(self, saved: Any) -> None:
-        if isinstance(self.value, random.Random):
-            self.value.setstate(saved)
-        elif isinstance(self.value, np.random.Generator):
-            self.value.bit_generator.state = saved
-        else:
-            self.value.set_state(saved)
+        set_generator_state(self.value, saved)
 
 
 class OptimizerMember(Member):
@@ -249,9 +260,33 @@ class OptimizerMember(Member):
         self.names: list[str | None] = []
         """Of each parameter; None for one that belongs to nothing tracked."""
         self.saved_names: list[str | None] = []
+        self.rebound: set[str] = set()
+        """Of `tensor_options`, those that the loop replaced instead of filling them."""
 
     def parameters(self) -> list[torch.Tensor]:
         return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def tensor_options(self) -> dict[str, torch.Tensor]:
+        """The options that are tensors, such as the learning rate of a captured step, by dotted name."""
+        return {
+            f"{self.name}.{index}.{key}": option
+            for index, group in enumerate(self.value.param_groups)
+            for key, option in group.items()
+            if isinstance(option, torch.Tensor)
+        }
+
+    def set_options(self, index: int, options: Mapping[str, Any]) -> None:
+        """Update a group. A tensor in it is filled, because the loop may hold it and write the next rate there."""
+        group = self.value.param_groups[index]
+        for key, option in options.items():
+            group[key] = option if f"{self.name}.{index}.{key}" in self.rebound else _filled(group.get(key), option)
+
+    def regroup(self, parameters: list[list[torch.Tensor]]) -> None:
+        groups = self.value.param_groups
+        groups += [dict(self.value.defaults) for _ in parameters[len(groups) :]]
+        del groups[len(parameters) :]
+        for group, own in zip(groups, parameters, strict=True):
+            group["params"] = list(own)
 
     def state(self) -> dict[str, Any]:
         state: dict[str, Any] = self.value.state_dict()
@@ -303,9 +338,30 @@ class OptimizerMember(Member):
             for old, new in zip(saved["param_groups"], self.state()["param_groups"], strict=True)
         ]
         state = {places.get(index, index): entries for index, entries in saved["state"].items()}
+        held, held_groups = self.value.state, self.value.param_groups
+        before = [dict(group) for group in held_groups]
         self.value.load_state_dict(saved | {"state": state, "param_groups": groups})
+        loaded = [dict(group) for group in self.value.param_groups]
+        # torch makes new containers, but the loop or an inner optimizer may hold the old ones.
+        if type(self.value).load_state_dict is torch.optim.Optimizer.load_state_dict and self.value.state is not held:
+            held.clear()
+            held.update(self.value.state)
+            self.value.state, self.value.param_groups = held, held_groups
+        for index, (group, options) in enumerate(zip(self.value.param_groups, loaded, strict=True)):
+            group.clear()
+            group.update({key: before[index].get(key) for key in options})
+            self.set_options(index, options)
         for index, parameter in enumerate(self.parameters()):
             _undo_casts(self.value.state.get(parameter, {}), state.get(index, {}))
+
+
+def _filled(live: Any, saved: Any) -> Any:
+    if type(live) is type(saved) is tuple and len(live) == len(saved):  # betas
+        return tuple(map(_filled, live, saved))
+    if isinstance(live, torch.Tensor) and _describe(live) == _describe(saved):
+        fill(live, saved)
+        return live
+    return saved
 
 
 def _undo_casts(loaded: dict[str, Any], saved: Mapping[str, Any]) -> None:

@@ -18,7 +18,10 @@ from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.manifest import Manifest, describe_environment, kernel_switches
 from stepsafe.storage.job import Job
 from stepsafe.storage.ranks import Ranks
+from stepsafe.tasks.agent.packing import unpack, unpack_shapes
+from stepsafe.tasks.agent.tensors import PLAIN_TENSORS, is_dense, is_sharded
 from stepsafe.tasks.training.adopt import adopt, average_of
+from stepsafe.tasks.training.extras import EXTRAS, extras_of
 from stepsafe.tasks.training.hyperparameters import Change, changes
 from stepsafe.tasks.training.members import (
     DISPENSABLE,
@@ -28,6 +31,7 @@ from stepsafe.tasks.training.members import (
     is_compiled,
     regroups_gradients,
 )
+from stepsafe.tasks.training.rank_state import RANK, own_names, patched
 from stepsafe.tasks.training.tracked import Tracked, untracked_state
 from stepsafe.tasks.transfer.trees import is_ema
 
@@ -36,7 +40,9 @@ logger = logging.getLogger(__name__)
 DATA = "_data"
 """The key in the state that holds the position in the data."""
 RANKS = "_ranks"
-"""The key in the state that holds what other ranks do not share with rank 0."""
+"""The key in the state that holds, in format 1, the small objects in which other ranks differ from rank 0."""
+PARAMETERS = "_parameters"
+"""In a rank's patch, the names of its optimizers' parameters, if they are not rank 0's."""
 BATCHES = "steps()"
 """The owner of batch_size and the like among the settings."""
 
@@ -105,6 +111,7 @@ class Restorer:
         self._checkpointer, self._checkpoints = checkpointer, checkpointer.checkpoints
         self._ranks = ranks
         self._tracked = tracked
+        self._extras = tracked.extras
         self._mapping = mapping
         self._chosen = False
         self._by_position: set[str] = set()
@@ -118,7 +125,11 @@ class Restorer:
                     self._ranks.each(lambda: self._load(point.entry, names))
                 return
         self._chosen = True
-        self._checkpointer.restore(lambda entry: self._load(entry, list(self._tracked.members)))
+        self._checkpointer.restore(self._load_all)
+
+    def _load_all(self, entry: CheckpointId) -> None:
+        self._extras.undo()
+        self._load(entry, list(self._tracked.members))
 
     def has_steps_left(self, now: RunMetadata) -> bool:
         """False for a finished job. Raises if the code, as it now stands, may not go on from the checkpoint."""
@@ -133,9 +144,14 @@ class Restorer:
 
     def go_on(self, now: RunMetadata) -> None:
         """Apply the settings of a fork or an extension, and warn of all that keeps this resume from being exact."""
-        if (point := self.point) is None:
+        point = self.point
+        warnings = _apply_changes(point, now, self._tracked) if point else []
+        resumed, forked = bool(point and not point.imported), bool(point and point.described.forked)
+        lost = self._ranks.each(lambda: self._extras.begin(resumed, forked))
+        if point is None:
             return
-        warnings = _apply_changes(point, now, self._tracked)
+        if reasons := {f"{name} {reason}": None for each in lost for name, reason in each.items()}:
+            warnings.append(f"These were not restored, so this resume is not exact:{some_lines(list(reasons))}")
         if self._ranks.rank == 0:
             logger.info("Resuming %s from step %d of %d.", self._checkpoints.url, point.entry.step, now.total_steps)
             for warning in (*warnings, *_inexactness(point, now, self._tracked)):
@@ -152,27 +168,43 @@ class Restorer:
             adopt(self._checkpoints.read(entry), objects, self._mapping)
             self.point = point
             return
-        for optimizer in self._tracked.leaves(OptimizerMember):
-            optimizer.saved_names = point.described.parameters.get(optimizer.name, [])
-        self._compare(point, names)
         members = {name: self._tracked.members[name] for name in names if name in point.outline}
-        targets = {name: member.targets(point.outline[name]) for name, member in members.items()}
-        only = [key for key in (*members, DATA, RANKS) if key in point.outline]
-        state = self._checkpoints.read(entry, into=targets, only=only).state
+        # On another number of ranks, all get rank 0's state.
         same_ranks = point.described.conditions.get("world size") == self._ranks.size
-        own = state.get(RANKS, {}).get(self._ranks.rank, {}) if same_ranks else {}
+        own = f"{RANK}{self._ranks.rank if same_ranks else 0}"
+        patch = point.outline.get(own, [])
+        shapes = unpack_shapes(patched(point.outline, patch))
+        saved_names = dict(shapes.get(PARAMETERS, point.described.parameters))
+        for optimizer in self._tracked.leaves(OptimizerMember):
+            optimizer.saved_names = saved_names.get(optimizer.name, [])
+        self._compare(point, names, shapes)
+        targets = {name: member.targets(shapes[name]) for name, member in members.items()}
+        targets[EXTRAS] = self._extras.targets(extras_of(shapes, members))
+        unpatched = patched(point.outline, [(path, None) for path, *_ in patch])
+        only = [key for key in (*members, DATA, EXTRAS, RANKS, own) if key in point.outline]
+        state = self._checkpoints.read(entry, into=_where_dense(targets, unpatched), only=only).state
+        state = unpack(patched(state, state.get(own, [])))
+        state |= state.get(RANKS, {}).get(self._ranks.rank, {}) if same_ranks else {}
         for name, member in members.items():
-            member.load(own.get(name, state[name]))
+            member.load(state[name])
+        self._extras.load(extras_of(state, members))
         self._by_position |= {name for name in members if _has_tensor_list(state[name])}
         self._by_position |= {each.name for each in self._tracked.leaves(OptimizerMember) if not each.matched_by_name}
         self._restart_averages([name for name in names if name not in members])
-        self.point = ResumePoint(entry, manifest, point.described, point.outline, state.get(DATA))
+        self.point = ResumePoint(entry, manifest, point.described, shapes, state.get(DATA))
 
-    def _compare(self, point: ResumePoint, names: Collection[str]) -> None:
+    def _compare(self, point: ResumePoint, names: Collection[str], shapes: Mapping[str, Any]) -> None:
+        """Refuse objects that do not fit, once they have been given the shapes that they took on in training."""
         mismatch, kinds = Mismatch(), self._tracked.kinds()
+        self._extras.reshape(extras_of(shapes, [name for name in names if name in point.outline]), mismatch)
+        self._tracked.name_parameters()
+        ranks = point.described.conditions.get("world size", self._ranks.size)
+        for optimizer in self._tracked.leaves(OptimizerMember) if ranks != self._ranks.size else ():
+            if optimizer.path[0] in shapes and any(hasattr(each, "_fsdp_flattened") for each in optimizer.parameters()):
+                mismatch.different.append(f"{optimizer.name} (its FSDP1 shards fit only {ranks} ranks)")
         for name in names:
             if name in point.outline:
-                self._tracked.members[name].compare(point.outline[name], mismatch)
+                self._tracked.members[name].compare(shapes[name], mismatch)
             elif kinds[name] not in DISPENSABLE and not point.described.forked:
                 mismatch.missing.append(name)
                 mismatch.unexpected += [key for key in self._unclaimed(point) if key not in mismatch.unexpected]
@@ -185,7 +217,7 @@ class Restorer:
             average.load(average_of(average, models))
 
     def _unclaimed(self, point: ResumePoint) -> list[str]:
-        return [name for name in point.outline if name not in (*self._tracked.members, DATA, RANKS)]
+        return [name for name in point.outline if name not in self._tracked.members and not name.startswith("_")]
 
     def _check_complete(self) -> None:
         """What only shows once everything is tracked."""
@@ -216,6 +248,18 @@ class Restorer:
                 "Build it as before, or start a part anew under another name: "
                 f"{shlex.join(['stepsafe', 'fork', url, f'{url}-2', '--reset', 'NAME'])}"
             )
+
+
+def _where_dense(targets: Any, stored: Any) -> Any:
+    """The targets that a dense tensor is stored for. Any other value is read into new memory, and loaded from there."""
+    if isinstance(targets, torch.Tensor):
+        plain = is_sharded(targets) or (type(targets) in PLAIN_TENSORS and is_dense(targets)) or targets.is_meta
+        return targets if plain and isinstance(stored, torch.Tensor) else None
+    if isinstance(targets, Mapping) and isinstance(stored, Mapping):
+        return {key: _where_dense(target, stored.get(key)) for key, target in targets.items()}
+    if isinstance(targets, list) and isinstance(stored, list | tuple):
+        return list(map(_where_dense, targets, stored))
+    return None
 
 
 def _has_tensor_list(state: Any) -> bool:
@@ -278,7 +322,7 @@ def _apply_changes(point: ResumePoint, now: RunMetadata, tracked: Tracked) -> li
     if point.imported or not (before.forked or now.total_steps > before.total_steps):
         return warnings
     old = tracked.settings.learning_rates()
-    tracked.settings.apply([change for change in changed if change not in kept], point.entry.step)
+    tracked.settings.apply([change for change in changed if change not in kept], point.entry.step, bool(before.reset))
     moved = next(((a, b) for a, b in zip(old, tracked.settings.learning_rates(), strict=True) if a != b), None)
     if moved and not before.forked:
         warnings.append(
@@ -300,8 +344,9 @@ def _inexactness(point: ResumePoint, now: RunMetadata, tracked: Tracked) -> Iter
     if moved:
         listed = ", ".join(f"{key} changed from {old[key]} to {new[key]}" for key in moved)
         yield f"Since step {point.entry.step}, {listed}. Training goes on, and the low bits may differ from here."
-    if "world size" in moved and (own := {name for each in point.outline.get(RANKS, {}).values() for name in each}):
-        yield f"Each rank had its own {some(sorted(own))}. All now get rank 0's."
+    own = own_names(point.outline) or sorted({name for each in point.outline.get(RANKS, {}).values() for name in each})
+    if "world size" in moved and own:
+        yield f"Each rank had its own {some(own)}. All now get rank 0's."
     if new["world size"] > 2 and any(regroups_gradients(each.value) for each in tracked.leaves(ModuleMember)):
         yield (
             "DDP sums in another order on each attempt's first step, so the low bits may differ from here. "

@@ -6,19 +6,22 @@ import functools
 import gc
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils import _pytree
 
 from stepsafe.storage.errors import BadInput, dotted, suggestion
 from stepsafe.storage.tensors.tree import leaves
+from stepsafe.tasks.agent.packing import pack
+from stepsafe.tasks.agent.tensors import inner_tensors, is_dense, is_sharded
+from stepsafe.tasks.training.extras import Extras
 from stepsafe.tasks.training.hyperparameters import FreshSettings
 from stepsafe.tasks.training.members import (
+    M,
     Member,
     ModuleMember,
     OptimizerMember,
@@ -30,16 +33,13 @@ from stepsafe.tasks.training.members import (
 from stepsafe.tasks.transfer.trees import is_array
 
 Selector = str | torch.Tensor | nn.Module
-M = TypeVar("M", bound=Member)
-
-LARGEST = 1 << 20
-"""Anything larger is taken to be the same on every rank, as a moving average is."""
 
 
 class Tracked:
     def __init__(self) -> None:
         self.members: dict[str, Member] = {}
         self.settings = FreshSettings()
+        self.extras = Extras(self.members)
         self._frozen: list[Path] = []
 
     def add(
@@ -54,12 +54,18 @@ class Tracked:
         leaves = [leaf for member in added.values() for leaf in member.leaves()]
         self.members |= added
         self.settings.take(leaves)
+        self.extras.watch(added)
 
         weights = self._weights()
         omitted = _select("omit", omit, weights)
         for module in self.leaves(ModuleMember):
             module.omitted |= {path[-1] for path in omitted if path[:-1] == module.path}
         self._frozen += [path for path in _select("frozen", frozen, weights) if path not in omitted]
+        self.name_parameters(weights)
+
+    def name_parameters(self, weights: dict[Path, torch.Tensor] | None = None) -> None:
+        """Tell each optimizer the names of the parameters that it now has."""
+        weights = weights or self._weights()
         # Of a tensor's several names, the same one must be chosen in whatever order they were made.
         names = {id(weights[path]): dotted(path) for path in sorted(weights, key=dotted, reverse=True)}
         for optimizer in self.leaves(OptimizerMember):
@@ -77,11 +83,13 @@ class Tracked:
         return [leaf.value for leaf in self.all_leaves()]
 
     def state(self) -> dict[str, Any]:
-        return {name: member.state() for name, member in self.members.items()}
+        state: dict[str, Any] = pack({name: member.state() for name, member in self.members.items()})
+        return state
 
     def frozen_in(self, state: Mapping[str, Any]) -> list[torch.Tensor]:
         found: list[Any] = [functools.reduce(operator.getitem, path, state) for path in self._frozen]
-        return found
+        packed = [part for each in found if isinstance(each, dict) for _, part in leaves(each)]
+        return [each for each in (*found, *packed) if isinstance(each, torch.Tensor)]
 
     def kinds(self) -> dict[str, str]:
         """By tracked name. A dict or list has a kind other than "other" only if all in it have that kind."""
@@ -130,58 +138,37 @@ def _select(argument: str, selectors: Selector | Iterable[Selector], weights: di
     return {path for path, weight in weights.items() if id(weight) in chosen}
 
 
-def non_finite_weights(tracked: Tracked) -> list[str]:
-    """Only trained weights are looked at, since masks and best scores hold infinities on purpose.
+def non_finite_weights(weights: Mapping[str, torch.Tensor], state: Callable[[], Any]) -> list[str]:
+    """The trained weights that hold NaN or infinity. Masks and best scores may hold infinities on purpose.
 
-    With no torch weights, as under JAX, nothing tells which are trained, and every array counts.
+    With no torch weights, as under JAX, nothing tells which are trained, and every array of the state counts.
     """
-    weights: dict[Path, Any] = {**tracked.trained()} or _float_arrays(tracked.state())
-    broken = [path for path, value in weights.items() if isinstance(value, np.ndarray) and not np.isfinite(value).all()]
-    by_device: dict[torch.device, dict[Path, torch.Tensor]] = defaultdict(dict)
-    for path, value in weights.items():
+    trained = {name: each for name, each in weights.items() if each.requires_grad and not nn.parameter.is_lazy(each)}
+    arrays: dict[str, Any] = trained or _float_arrays(state())
+    broken = [name for name, value in arrays.items() if isinstance(value, np.ndarray) and not np.isfinite(value).all()]
+    by_device: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, value in arrays.items():
         if isinstance(value, torch.Tensor):
-            local = getattr(value.detach(), "to_local", value.detach)()
-            by_device[local.device][path] = local
-    for tensors in by_device.values():
+            by_device[value.device] |= _dense_parts(name, value.detach())
+    for tensors in filter(None, by_device.values()):
         # A sum reads once, allocates nothing and waits for the device once. It can overflow, hence the second look.
         sums = torch.stack([tensor.sum().isfinite() for tensor in tensors.values()]).tolist()
         broken += [path for path, ok in zip(tensors, sums, strict=True) if not (ok or tensors[path].isfinite().all())]
-    return [dotted(path) for path in broken]
+    return broken
 
 
-def _float_arrays(state: Any) -> dict[Path, Any]:
-    return {path: each for path, each in leaves(state) if is_array(each) and each.ndim and "float" in str(each.dtype)}
+def _dense_parts(name: str, tensor: Any) -> dict[str, torch.Tensor]:
+    if is_dense(tensor):
+        return {name: tensor}
+    if is_sharded(tensor):
+        return _dense_parts(name, tensor.to_local())
+    inner = {key: part for key, part in inner_tensors(tensor).items() if part.is_floating_point() and part.itemsize > 1}
+    return {path: part for key in inner for path, part in _dense_parts(f"{name}.{key}", inner[key]).items()}
 
 
-def own_state(tracked: Tracked, state: Mapping[str, Any]) -> dict[str, Any]:
-    found = {}
-    for name, member in tracked.members.items():
-        if all(leaf.kind == "other" for leaf in member.leaves()):
-            arrays = [leaf for leaf in _pytree.tree_leaves(state[name]) if isinstance(leaf, torch.Tensor | np.ndarray)]
-            if sum(each.nbytes for each in arrays) <= LARGEST and not any(hasattr(each, "to_local") for each in arrays):
-                found[name] = _pytree.tree_map_only(torch.Tensor, lambda each: each.detach().cpu(), state[name])
-    return found
-
-
-def differing(by_rank: Sequence[Mapping[str, Any]]) -> dict[int, dict[str, Any]]:
-    """For each rank, what is not as on rank 0."""
-    first = by_rank[0]
-    found = {
-        rank: {name: state for name, state in own.items() if not _same(state, first.get(name))}
-        for rank, own in enumerate(by_rank[1:], 1)
-    }
-    return {rank: own for rank, own in found.items() if own}
-
-
-def _same(one: Any, other: Any) -> bool:
-    (ones, shape), (others, other_shape) = _pytree.tree_flatten(one), _pytree.tree_flatten(other)
-    return shape == other_shape and all(map(_same_leaf, ones, others))
-
-
-def _same_leaf(one: Any, other: Any) -> bool:
-    if type(one) is not type(other):
-        return False
-    return torch.equal(one, other) if isinstance(one, torch.Tensor) else bool(np.array_equal(one, other))
+def _float_arrays(state: Any) -> dict[str, Any]:
+    arrays = ((path, each) for path, each in leaves(state) if is_array(each))
+    return {dotted(path): each for path, each in arrays if each.ndim and "float" in str(each.dtype)}
 
 
 def untracked_state(tracked: Iterable[Any]) -> list[Any]:

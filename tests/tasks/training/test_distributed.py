@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor
 
 import stepsafe
@@ -20,6 +21,7 @@ from stepsafe.storage.status import job_status
 from tests.support.command import invoke
 from tests.support.processes import wait_until
 from tests.support.ranks import on_ranks, start_ranks
+from tests.tasks.training import traps
 from tests.tasks.training.loops import damage, exactly, network, result, train
 
 pytestmark = pytest.mark.e2e
@@ -173,3 +175,48 @@ def test_ranks_that_do_not_share_a_store_are_refused():
     for process in start_ranks(2, train, "memory://each-has-its-own"):
         with pytest.raises(stepsafe.BadInput, match="Rank 1 does not see"):
             process.result()
+
+
+def with_own_state(url, kind, max_steps=None):
+    """Returns this rank's losses. Its queue equals rank 0's until the third step."""
+    losses = []
+    with (
+        contextlib.suppress(stepsafe.Paused),
+        stepsafe.Run(url, strategy="fsdp" if kind == "fsdp" else "ddp", every_steps=1, max_steps=max_steps) as run,
+    ):
+        model, queue = nn.Sequential(traps.RunningMean(), nn.Linear(4, 4)), torch.zeros(1 << 15)
+        if kind == "FSDP1":
+            model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+        elif kind == "stages":
+            model.add_module(f"stage{run.rank}", nn.Linear(4, 4))
+        else:
+            model = run.parallelize(model)
+        optimizer = torch.optim.Adam(model.parameters(), 0.05)
+        run.track(model=model, optimizer=optimizer, queue=queue)
+        for step in run.steps(6):
+            with model.no_sync() if kind == "ddp" and not step.every(2) else contextlib.nullcontext():
+                losses.append((model(torch.randn(3, 4)) - queue[:4]).square().mean())
+                losses[-1].backward()
+            if step.every(2):
+                optimizer.step()
+                optimizer.zero_grad()
+            queue[run.rank] += step.index >= 2
+    return [loss.item() for loss in losses]
+
+
+def whole_and_resumed(folder):
+    return {
+        kind: [
+            with_own_state(folder / f"{kind}-whole", kind),
+            with_own_state(folder / kind, kind, 3) + with_own_state(folder / kind, kind),
+        ]
+        for kind in ("ddp", "fsdp", "FSDP1", "stages")
+    }
+
+
+def test_each_rank_gets_back_what_is_its_own(tmp_path):
+    for found in on_ranks(2, whole_and_resumed, tmp_path):
+        for kind, (whole, resumed) in found.items():
+            assert (len(whole), resumed) == (6, whole), kind
+    own = [path[0] for path, _ in CheckpointStore(tmp_path / "ddp").load().state["_rank1"]]
+    assert set(own) == {"queue", "_extras"}

@@ -135,7 +135,9 @@ class StepsafeWriter(StorageWriter):
     def _stager(self, place: _Place) -> Stager:
         """One for each claim, since a save may reuse only the files of the save before it."""
         job, claim = self._job(), (place.identity.id, place.position.claim_number)
-        if job.url not in _stagers or _stagers[job.url][0] != claim:
+        if job.url in _stagers and _stagers[job.url][0] != claim:
+            _stagers.pop(job.url)[1].close()
+        if job.url not in _stagers:
             _stagers[job.url] = claim, Stager(Stream(job, place.identity))
         return _stagers[job.url][1]
 

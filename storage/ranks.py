@@ -1,4 +1,4 @@
-"""Many ranks save and load one checkpoint as one. A single process is the same thing with nobody to ask."""
+"""Many ranks save and load one checkpoint as one. A single process takes the same path, as the only rank."""
 
 from __future__ import annotations
 
@@ -190,7 +190,7 @@ class _RanksWriter(Writer):
         self._file_suffix = f"-r{ranks.rank}"
 
     def _snapshot_of(self, state: Any, frozen: Iterable[torch.Tensor], views: Mapping[str, bytes]) -> Snapshot:
-        """Rank 0's holds the whole tree. Any other rank's holds only its shards, by path."""
+        """Rank 0's holds the whole tree. Any other rank's holds only its shards and `LocalShards`, by path."""
         whole, shards = with_local_shards(state)
         with torch.no_grad():
             frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in frozen]

@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import mmap
+import os
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -12,12 +16,16 @@ from stepsafe.storage.format.manifest import LARGEST_FILE
 from stepsafe.storage.tensors.snapshot import FilePlan, Part
 from stepsafe.storage.tensors.tree import TORCH_DTYPES
 
+logger = logging.getLogger(__name__)
+
 # One page more lets a reader see that a file is longer than it should be.
 _CAPACITY = LARGEST_FILE + mmap.PAGESIZE
 
 
 class Buffer:
-    """Only the pages that get used take memory."""
+    """Room for one data file. Only the pages that get used take memory."""
+
+    _may_pin = True
 
     def __init__(self) -> None:
         self._map = mmap.mmap(-1, _CAPACITY, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -26,26 +34,40 @@ class Buffer:
             with contextlib.suppress(AttributeError, OSError):
                 self._map.madvise(getattr(mmap, advice))
         self.bytes = memoryview(self._map)
-        self._pinned_at: int | None = None
+        self._unpin: Any = None
 
     def touch(self, size: int) -> None:
         """Take the page faults now. They cost several times the copy that would otherwise meet them."""
         tensor_in(self.bytes, "uint8", 0, size)[:: mmap.PAGESIZE].zero_()
 
     def pin(self) -> None:
-        """Let CUDA copy into it without the host's help. If that is refused, copies are only slower."""
-        if self._pinned_at is None:
-            address = tensor_in(self.bytes, "uint8", 0, 1).data_ptr()
-            if int(torch.cuda.cudart().cudaHostRegister(address, _CAPACITY, 1)) == 0:
-                self._pinned_at = address
+        """Let CUDA copy into it without the host's help. After one refusal no buffer asks again."""
+        if self._unpin is not None or not Buffer._may_pin:
+            return
+        address = tensor_in(self.bytes, "uint8", 0, 1).data_ptr()
+        if int(torch.cuda.cudart().cudaHostRegister(address, _CAPACITY, 1)) == 0:
+            # The finalizer holds the mapping, so that memory is never unmapped while CUDA has it registered.
+            self._unpin = weakref.finalize(self, _unregister, address, os.getpid(), self._map)
+            self._unpin.atexit = False
+            return
+        Buffer._may_pin = False
+        # CUDA keeps the error for the next kernel launch to raise. This launch takes it, and not one of the user's.
+        with contextlib.suppress(RuntimeError):
+            torch.ones(1, device="cuda")
+        logger.warning("CUDA refused to pin memory for checkpoints, so copying from the GPU will be slower.")
 
     def unpin(self) -> None:
-        if self._pinned_at is not None:
-            torch.cuda.cudart().cudaHostUnregister(self._pinned_at)
-            self._pinned_at = None
+        if self._unpin is not None:
+            self._unpin()
+            self._unpin = None
 
     def move(self, destination: int, source: int, size: int) -> None:
         self._map.move(destination, source, size)
+
+
+def _unregister(address: int, owner: int, _memory: mmap.mmap) -> None:
+    if os.getpid() == owner:  # a forked loader worker cannot call CUDA
+        torch.cuda.cudart().cudaHostUnregister(address)
 
 
 def tensor_in(data: memoryview, dtype: str, offset: int, size: int) -> torch.Tensor:
@@ -55,6 +77,8 @@ def tensor_in(data: memoryview, dtype: str, offset: int, size: int) -> torch.Ten
 
 
 class DeviceCopies:
+    """Copies one snapshot's tensors into buffers. Those on a GPU go through a CUDA stream of their own."""
+
     def __init__(self, sources: Sequence[torch.Tensor]) -> None:
         self._sources = sources
         self._flattened: tuple[int, torch.Tensor] | None = None

@@ -45,11 +45,11 @@ READERS = 4
 _SMALLEST_BUFFERED = 1 << 20
 _Transfer = tuple[Piece, torch.Tensor]
 
-# Chunks of which only a part is needed are read whole, this many bytes of them at a time.
+# Shards of which only a part is needed are read whole, this many bytes of them at a time.
 _SCRATCH_BYTES = 64 << 20
 
 Read = tuple[Sharded, "ReadItem", torch.Tensor]
-"""A stored tensor, the planner's choice of a region in one of its chunks, and the memory that the region goes to."""
+"""A stored tensor, the planner's choice of a region in one of its shards, and the memory that the region goes to."""
 
 
 def restore(
@@ -278,7 +278,7 @@ class _Reader:
         return buffer
 
     def _already_there(self, name: str) -> bool:
-        """A frozen base model, freshly built, can stand in for the damaged file that every checkpoint shares."""
+        """A frozen base model, freshly built, can stand in for the damaged file that every checkpoint reuses."""
         return name not in self._fresh and all(
             digest(part.cpu().reshape(-1).contiguous().view(torch.uint8).numpy().data) == piece.xxh3
             for piece, part in self._transfers[name]

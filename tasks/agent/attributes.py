@@ -48,6 +48,7 @@ _OF_WRAPPERS = ("training", "require_forward_param_sync")  # after `no_sync`, DD
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _NOT_OF_MODULES = TORCHS_OWN | {*_STORES.values(), "_non_persistent_buffers_set"}
 _NOT_OF_OPTIMIZERS = TORCHS_OWN | {"state", "param_groups", "defaults", "step"}
+_LAZY = {"parameter": nn.UninitializedParameter, "buffer": nn.UninitializedBuffer}
 _ABSENT: Change = ("absent", None)
 
 
@@ -223,6 +224,8 @@ class Watcher:
             for key, change in current.items():
                 if change and (_fingerprint(change) != built.fingerprints.get(key) or f"{name}.{key}" in also):
                     changes.found[f"{name}.{key}"] = change
+            if _holds_back_gradients(holder):
+                changes.out_of_reach[name] = "has gradients that FSDP2 has not reduced. Let each step end with a sync"
             for key in built.fingerprints:
                 if key not in current:
                     changes.found[f"{name}.{key}"] = _ABSENT
@@ -367,9 +370,11 @@ class Watcher:
             nn.Module.__init__(value)
             return value
         value = getattr(holder, _STORES[place]).get(key) if value is None else value
-        if node["shape"] is None or is_sharded(value):
+        if is_sharded(value) or (value is None and node["shape"] is None):
             return value
-        if value is not None and is_lazy(value):
+        if node["shape"] is None:  # lazy again, as it was built
+            value.data, value.__class__ = torch.empty(0, dtype=value.dtype, device=value.device), _LAZY[place]
+        elif value is not None and is_lazy(value):
             value.materialize(node["shape"], dtype=node["dtype"])
         elif value is None or (value.shape, value.dtype) != (node["shape"], node["dtype"]):
             device = self._catalogue.device if value is None else value.device
@@ -378,6 +383,20 @@ class Watcher:
                 return nn.Parameter(empty, requires_grad=False) if place == "parameter" else empty
             value.data = empty
         return value
+
+
+def _holds_back_gradients(holder: Any) -> bool:
+    """After `set_requires_gradient_sync(False)`, FSDP2 sums gradients in whole copies that only it can reach."""
+    if not hasattr(type(holder), "_get_fsdp_state"):
+        return False
+    state = holder._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return any(
+        each.unsharded_accumulated_grad is not None
+        or getattr(vars(each).get("_unsharded_param"), "grad", None) is not None
+        for group in groups
+        for each in group.fsdp_params
+    )
 
 
 def _fingerprint(change: Change | None) -> Any:

@@ -48,16 +48,12 @@ def test_any_loop_of_traps_resumes_exactly_from_any_steps(tmp_path, caplog, seed
 
 
 def test_falling_back_from_a_damaged_checkpoint_undoes_its_shapes_and_groups(tmp_path):
-    attempt(tmp_path / "whole", traps.train, [traps.Growing, traps.Thawed, traps.Memory, traps.Pruned, traps.Lazy])
+    chosen = [traps.Growing, traps.Thawed, traps.Memory, traps.Pruned, traps.Lazy]
+    attempt(tmp_path / "whole", traps.train, chosen)
     for steps in (1, 5):
-        attempt(
-            tmp_path / "cut",
-            traps.train,
-            [traps.Growing, traps.Thawed, traps.Memory, traps.Pruned, traps.Lazy],
-            max_steps=steps,
-        )
+        attempt(tmp_path / "cut", traps.train, chosen, max_steps=steps)
     damage(tmp_path / "cut", 6)
-    attempt(tmp_path / "cut", traps.train, [traps.Growing, traps.Thawed, traps.Memory, traps.Pruned, traps.Lazy])
+    attempt(tmp_path / "cut", traps.train, chosen)
     assert_same_jobs(tmp_path / "whole", tmp_path / "cut")
 
 

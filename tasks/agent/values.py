@@ -44,7 +44,15 @@ TORCHS_OWN = frozenset(
         for event in ("step", "state_dict", "load_state_dict")
         for when in ("pre", "post")
     }
-    | {"_initialize_hook", "_load_hook", "_flat_weight_refs", "_compiled_call_impl", "_is_param", "_opt_called"}
+    | {
+        "_initialize_hook",
+        "_load_hook",
+        "_flat_weight_refs",
+        "_compiled_call_impl",
+        "_is_param",
+        "_opt_called",
+        "_st_info",
+    }
     | {"_zero_grad_profile_name", "_warned_capturable_if_run_uncaptured", "_dynamo_static_input_type"}
 )
 

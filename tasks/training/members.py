@@ -22,7 +22,7 @@ _ACCELERATED = {"AcceleratedOptimizer": "optimizer", "AcceleratedScheduler": "sc
 _CHECKPOINTED = "_checkpoint_wrapped_module"  # torch leaves this one out of keys by itself
 
 Path = tuple[Any, ...]
-# Kinds that training can go on without, though not exactly.
+# The kinds that a resume may lack. It goes on, and warns that it is not exact.
 DISPENSABLE = ("optimizer", "scheduler", "scaler")
 
 # These choose kernels, so they follow the device of this attempt and not the checkpoint.
@@ -211,7 +211,7 @@ class StatefulMember(Member):
 
 
 def _compare_tensor_keys(path: Path, fresh: Any, saved: Any, mismatch: Mismatch) -> None:
-    """Other entries, and tensors made on first use, come and go as such an object works."""
+    """Compares only keys that hold tensors, once some are built. Such an object may add or drop others as it works."""
     if not (isinstance(fresh, Mapping) and isinstance(saved, Mapping)):
         return
     if any(isinstance(value, torch.Tensor) for value in fresh.values()):
@@ -412,7 +412,7 @@ def _items(container: Any) -> dict[Any, Any]:
 
 
 class ContainerMember(Member):
-    """Objects in it are restored in place. Plain values, which may come and go, become those that were saved."""
+    """A dict or list. Objects in it are restored in place, and its plain values become those that were saved."""
 
     def __init__(self, path: Path, value: Any) -> None:
         super().__init__(path, value)
@@ -435,7 +435,7 @@ class ContainerMember(Member):
         return ContainerMember(path, item) if type(item) is tuple else member_for(path, item)
 
     def _replaced(self, child: Member, saved: Any) -> bool:
-        """A tensor of results may have grown, or given way to a number. A trained one may not."""
+        """Whether the saved value takes this tensor's place, as when a result has grown. A trained one must fit."""
         if isinstance(child, TensorMember) and not isinstance(self.value, tuple):
             return not child.fits(saved) and not getattr(child.value, "requires_grad", False)
         return False

@@ -143,7 +143,7 @@ class Restorer:
         return not point.entry.final or now.total_steps > point.described.total_steps
 
     def go_on(self, now: RunMetadata) -> None:
-        """Apply the settings of a fork or an extension, and warn of all that keeps this resume from being exact."""
+        """Call before the first step. Applies a fork's or an extension's settings, and warns if a resume is inexact."""
         point = self.point
         warnings = _apply_changes(point, now, self._tracked) if point else []
         resumed, forked = bool(point and not point.imported), bool(point and point.described.forked)
@@ -211,7 +211,7 @@ class Restorer:
         self._refuse(point, mismatch)
 
     def _restart_averages(self, absent: list[str]) -> None:
-        """As built, a moving average holds the weights from before training, not those just restored."""
+        """Start each moving average that the checkpoint lacks from the restored weights, not from the built ones."""
         models = [each for each in self._tracked.leaves(ModuleMember) if each.path[0] not in absent]
         for average in (self._tracked.members[name] for name in absent if is_ema(name) and models):
             average.load(average_of(average, models))
@@ -220,7 +220,7 @@ class Restorer:
         return [name for name in point.outline if name not in self._tracked.members and not name.startswith("_")]
 
     def _check_complete(self) -> None:
-        """What only shows once everything is tracked."""
+        """Refuse the mismatches that show only once everything is tracked."""
         if (point := self.point) is None or point.imported:
             return
         unclaimed = self._unclaimed(point)

@@ -343,7 +343,7 @@ class CheckpointStore:
         self.job.ensure_is(stream.identity)
         # A number that has been used stays taken, even if its claim was deleted.
         claim = Claim.take(stream, above=max(listing.claim_numbers, default=0))
-        if claim.number > 1:
+        if claim.number > 1 or stream.missing_manifest(listing):
             stream.warn_of_loss(listing)
         return claim
 

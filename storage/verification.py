@@ -99,7 +99,9 @@ def _verify_identity(job: Job, report: Verification, repair: bool) -> bool:
     """Check job.json and its spare copy, of which each can mend the other. False if the rest cannot be reached."""
     files = job.files
     if problem := problem_with(files, JOB_FILE):
-        spares = [f"{folder}/{JOB_FILE}" for folder in job.whole_state_folders()]
+        # With neither job.json nor streams, a state folder is only what a killed first run left.
+        folders = job.whole_state_folders() or (job.state_folders() if JOB_FILE in files.list() else [])
+        spares = [f"{folder}/{JOB_FILE}" for folder in folders]
         if len(spares) == 1 and not problem_with(files, spares[0]):
             report.found(problem, JOB_FILE, lambda: files.publish(JOB_FILE, files.read(spares[0])), repair)
             if not repair:

@@ -11,7 +11,7 @@ import torch
 from stepsafe.storage import CheckpointStore
 
 PRIMITIVES = ("read", "read_into", "list", "write", "sync", "publish", "create", "delete")
-# Large enough for saves to share its file.
+# Large enough for saves to reuse its file.
 CONSTANT = torch.arange(80_000, dtype=torch.float32)
 waiting_hooks = []
 """The hooks of `once` that have not fired. conftest.py fails a test that leaves any."""

@@ -67,6 +67,13 @@ def test_a_job_that_lost_every_checkpoint_never_starts_again(job, lost):
     assert invoke("verify", job).returncode == 1
 
 
+def test_a_writer_that_loads_nothing_is_told_that_its_stream_was_lost(job, caplog):
+    train(job, 2)
+    delete(job, MAIN)
+    CheckpointStore(job).writer().close()
+    assert "None is left" in caplog.text
+
+
 def test_the_number_of_a_lost_claim_is_not_used_again(job):
     for _ in range(2):
         train(job, 2)

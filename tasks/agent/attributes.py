@@ -10,6 +10,9 @@ Only what differs from how it was built is reported. Each change is a pair, of w
 
 from __future__ import annotations
 
+import functools
+import operator
+import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +23,7 @@ from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
 from stepsafe.tasks.agent.packing import map_state
-from stepsafe.tasks.agent.tensors import is_sharded
+from stepsafe.tasks.agent.tensors import Digest, is_sharded
 from stepsafe.tasks.agent.values import (
     TORCHS_OWN,
     Catalogue,
@@ -141,10 +144,12 @@ class _Survey:
             if self._inner(holder):
                 return {key: getattr(holder, key) for key in _OF_WRAPPERS if key in vars(holder)}
             own = {key: value for key, value in vars(holder).items() if key not in _NOT_OF_MODULES and key[:2] != "__"}
+            if isinstance(holder, torch.jit.ScriptModule):
+                return {"training": holder.training} if hasattr(holder, "training") else {}
             if id(holder) in self._flattened:  # FSDP1 puts views of its own memory in place of the parameters
                 return {key: value for key, value in own.items() if not isinstance(value, torch.Tensor)}
             return own
-        saved = holder.state_dict() if isinstance(holder, LRScheduler) else ()
+        saved = {*holder.state_dict(), "optimizer"} if isinstance(holder, LRScheduler) else ()
         return {key: value for key, value in vars(holder).items() if key not in _NOT_OF_OPTIMIZERS and key not in saved}
 
     def registered(self, holder: Any) -> Iterator[tuple[str, str, Any]]:
@@ -160,19 +165,68 @@ class _Survey:
             yield key, "module", self.unwrapped(value)
 
 
+class _Glance:
+    """Tells quickly that a holder is as built, if it has only constants and lists of them. Most layers do."""
+
+    def __init__(self, holder: Any, lists: list[list[Any]], weights: list[torch.Tensor]) -> None:
+        self._holder, self._lists, self._weights = holder, lists, weights
+        self._objects, self._shapes = self._look()
+
+    @staticmethod
+    def of(holder: Any, survey: _Survey) -> _Glance | None:
+        if isinstance(holder, torch.jit.ScriptModule):  # its attributes are not in `vars`
+            return None
+        registered = [(place, value) for _, place, value in survey.registered(holder) if value is not None]
+        weights = [value for place, value in registered if place != "module"]
+        lists = [value for value in survey.attributes(holder).values() if not is_constant(value)]
+        simple = all(type(each) is list and is_constant(tuple(each)) for each in lists) and not any(
+            map(is_lazy, weights)
+        )
+        return _Glance(holder, lists, weights) if simple and "unsaved buffer" not in dict(registered) else None
+
+    def _look(self) -> tuple[list[Any], list[Any]]:
+        holder = self._holder
+        objects = [*vars(holder).values()]
+        if isinstance(holder, nn.Module):
+            for store in (
+                holder._parameters,
+                holder._buffers,
+                holder._modules,
+                holder._forward_pre_hooks,
+                holder._forward_hooks,
+            ):
+                objects += store.values()
+        elif isinstance(holder, torch.Tensor):
+            objects.append(holder.requires_grad)
+        for items in self._lists:
+            objects += (*items, items)
+        return objects, [(each.shape, each.dtype) for each in self._weights]
+
+    def is_same(self) -> bool:
+        objects, shapes = self._look()
+        return (
+            len(objects) == len(self._objects)
+            and all(map(operator.is_, objects, self._objects))
+            and shapes == self._shapes
+        )
+
+
 @dataclass
 class _AsBuilt:
     holder: Any
     constants: dict[str, Any] = field(default_factory=dict)
+    """Attributes that need no second look for as long as they are the same objects."""
     fingerprints: dict[str, Any] = field(default_factory=dict)
+    too_large: dict[str, str] = field(default_factory=dict)
     hooks: dict[str, set[int]] | None = None
+    glance: _Glance | None = None
 
 
 class Watcher:
     """`roots` returns the objects by name. Those of other kinds are not looked into, as being stored elsewhere."""
 
-    def __init__(self, roots: Callable[[], Mapping[str, Any]]) -> None:
-        self._roots = roots
+    def __init__(self, roots: Callable[[], Mapping[str, Any]], digest: Digest = zlib.crc32) -> None:
+        self._roots, self._digest = roots, digest
         self._catalogue = Catalogue()
         self._built: dict[int, _AsBuilt] = {}
         self._replaced: dict[str, Change] = {}
@@ -199,36 +253,41 @@ class Watcher:
             self._catalogue.add_built(holder, name)
         for name, holder in new.items():
             built = self._built[id(holder)] = _AsBuilt(holder)
-            built.constants = {key: value for key, value in survey.attributes(holder).items() if is_constant(value)}
-            current = self._current(name, holder, survey, encoder, {})
-            built.fingerprints = {key: _fingerprint(change) for key, change in current.items()}
+            current = self._current(name, holder, survey, encoder, built.too_large)
+            built.fingerprints = {key: self._fingerprint(change) for key, change in current.items()}
+            attributes = survey.attributes(holder).items()
+            built.constants = {key: value for key, value in attributes if is_constant(value) or current[key] is None}
+            built.glance = _Glance.of(holder, survey)
 
     def settle(self) -> None:
         """Count as built the objects and hooks that the program has attached since `watch`. It does so every time."""
         survey, encoder = self._survey(), Encoder(self._catalogue, building=True)
         for name, holder in survey.holders.items():
-            self._current(f"{name}@start", holder, survey, encoder, {})
-            if isinstance(holder, nn.Module) and id(holder) in self._built:
-                self._built[id(holder)].hooks = {kind: set(getattr(holder, kind)) for kind in _HOOKS}
+            built = self._built.get(id(holder))
+            self._current(f"{name}@start", holder, survey, encoder, {}, built.constants if built else None)
+            if built and isinstance(holder, nn.Module):
+                built.hooks = {kind: set(getattr(holder, kind)) for kind in _HOOKS}
 
     def changes(self, also: Collection[str] = ()) -> tuple[Changes, dict[str, torch.Tensor]]:
         """What differs from how it was built, and the attributes named in `also`. Then the same as `weights()`."""
         survey, encoder, changes = self._survey(), Encoder(self._catalogue), Changes()
         forced = {name.rpartition(".")[0] for name in also}
         for name, holder in survey.holders.items():
-            if id(holder) not in self._built and type(holder) is torch.Tensor:
+            built = self._built.get(id(holder))
+            if _holds_back_gradients(holder):
+                changes.out_of_reach[name] = "has gradients that FSDP2 has not reduced. Let each step end with a sync"
+            if built is None and type(holder) is torch.Tensor:
                 continue  # a result that the loop keeps
-            built = self._built.get(id(holder)) or _AsBuilt(holder)
+            if built and built.glance and name not in forced and built.glance.is_same():
+                continue
+            built = built or _AsBuilt(holder)
             skipped = {} if name in forced else built.constants
             current = self._current(name, holder, survey, encoder, changes.out_of_reach, skipped)
             for key, change in current.items():
-                if change and (_fingerprint(change) != built.fingerprints.get(key) or f"{name}.{key}" in also):
+                if change and (f"{name}.{key}" in also or self._fingerprint(change) != built.fingerprints.get(key)):
                     changes.found[f"{name}.{key}"] = change
-            if _holds_back_gradients(holder):
-                changes.out_of_reach[name] = "has gradients that FSDP2 has not reduced. Let each step end with a sync"
-            for key in built.fingerprints:
-                if key not in current:
-                    changes.found[f"{name}.{key}"] = _ABSENT
+            changes.found |= {f"{name}.{key}": _ABSENT for key in built.fingerprints if key not in current}
+            changes.out_of_reach |= built.too_large
         changes.out_of_reach |= encoder.doubts
         return changes, survey.weights
 
@@ -282,6 +341,13 @@ class Watcher:
                 current[key], out_of_reach[f"{name}.{key}"] = None, str(reason)
         return current
 
+    def _fingerprint(self, change: Change | None) -> Any:
+        if change is None or change[0] not in _SHAPES:
+            return change and (change[0], fingerprint(change[1], self._digest))
+        place, node = change
+        # A weight that is replaced by one of the same shape, as many buffers are at each step, comes back all the same.
+        return change if node is None or place == "module" else (place, node["shape"], node["dtype"])
+
     def _added_hooks(self, holder: Any) -> Iterator[tuple[str, str, Any]]:
         built = self._built.get(id(holder))
         if isinstance(holder, nn.Module) and (built is None or built.hooks is not None):
@@ -332,8 +398,8 @@ class Watcher:
                     self._replaced[name] = map_state(lambda tensor: tensor.clone(), change)
 
     def _put(self, holder: Any, key: str, place: str, node: Any, decoder: Decoder) -> None:
-        if isinstance(holder, torch.Tensor) and key == "requires_grad":
-            holder.requires_grad = node
+        if key == ("requires_grad" if isinstance(holder, torch.Tensor) else "training"):
+            setattr(holder, key, node)
         elif place == "hooks":
             self._put_hooks(holder, key, decoder.decode(node))
         elif key not in _HOOKS:
@@ -385,9 +451,14 @@ class Watcher:
         return value
 
 
+@functools.lru_cache(maxsize=1024)
+def _is_fsdp2(kind: type) -> bool:
+    return hasattr(kind, "_get_fsdp_state")
+
+
 def _holds_back_gradients(holder: Any) -> bool:
     """After `set_requires_gradient_sync(False)`, FSDP2 sums gradients in whole copies that only it can reach."""
-    if not hasattr(type(holder), "_get_fsdp_state"):
+    if not _is_fsdp2(type(holder)):
         return False
     state = holder._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
@@ -397,11 +468,3 @@ def _holds_back_gradients(holder: Any) -> bool:
         for group in groups
         for each in group.fsdp_params
     )
-
-
-def _fingerprint(change: Change | None) -> Any:
-    if change is None or change[0] not in _SHAPES:
-        return change and (change[0], fingerprint(change[1]))
-    place, node = change
-    # A weight that is replaced by one of the same shape, as many buffers are at each step, comes back all the same.
-    return change if node is None or place == "module" else (place, node["shape"], node["dtype"])

@@ -15,13 +15,14 @@ from stepsafe.tasks.agent.values import Catalogue, Decoder, Encoder, OutOfReach,
 PACKED = "$tensor"
 """The key that marks a packed tensor, and says of which kind it is."""
 _DEEPEST = 64
+_CONTAINERS = (dict, list, tuple)
 
 
 def map_state(change: Callable[[Any], Any], state: Any, depth: int = 0) -> Any:
     """The state with `change` applied to each tensor, packed or not. Containers without a change are not copied."""
     if isinstance(state, torch.Tensor) or (type(state) is dict and PACKED in state):
         return change(state)
-    if not isinstance(state, dict | list | tuple) or depth > _DEEPEST:
+    if not isinstance(state, _CONTAINERS) or depth > _DEEPEST:
         return state
     old = state.values() if isinstance(state, dict) else state
     new = [map_state(change, item, depth + 1) for item in old]
@@ -35,9 +36,23 @@ def map_state(change: Callable[[Any], Any], state: Any, depth: int = 0) -> Any:
     return changed
 
 
+def _is_all_dense(state: Any, depth: int = 0) -> bool:
+    """True for nearly every state, and much quicker than going through it with `map_state`."""
+    for item in state.values() if isinstance(state, dict) else state:
+        if type(item) is torch.Tensor:
+            if item.layout is not torch.strided or item.is_quantized:
+                return False
+        elif isinstance(item, _CONTAINERS):
+            if depth < _DEEPEST and not _is_all_dense(item, depth + 1):
+                return False
+        elif type(item) not in (int, float) and isinstance(item, torch.Tensor) and not is_sharded(item):
+            return False
+    return True
+
+
 def pack(state: Any) -> Any:
     """A tensor that cannot be packed stays as it is, for the store to refuse by name."""
-    return map_state(_packed, state)
+    return state if _is_all_dense([state]) else map_state(_packed, state)
 
 
 def unpack(state: Any) -> Any:

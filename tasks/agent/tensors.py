@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+Digest = Callable[[Any], Any]
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _WORDS_AT_ONCE = 1 << 20
 
@@ -74,7 +75,7 @@ def fill(target: Any, source: torch.Tensor) -> None:
         target.copy_(source)
 
 
-def checksum(tensor: torch.Tensor, digest: Callable[[Any], Any] = zlib.crc32) -> Any:
+def checksum(tensor: torch.Tensor, digest: Digest = zlib.crc32) -> Any:
     """A value that changes with the tensor's bytes. `_version` would miss a write through `.data` or NumPy."""
     if not is_dense(tensor):
         return tuple(checksum(inner, digest) for inner in inner_tensors(tensor).values())

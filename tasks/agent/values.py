@@ -16,13 +16,14 @@ import pathlib
 import random
 import sys
 import types
+import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-from stepsafe.tasks.agent.tensors import checksum, fill, has_values, is_dense, is_sharded
+from stepsafe.tasks.agent.tensors import Digest, checksum, fill, has_values, is_dense, is_sharded
 
 DEEPEST = 12
 MOST_VALUES = 100_000
@@ -321,17 +322,17 @@ def _maker_of(generator: Any) -> dict[str, str]:
     return {"of": "numpy" if isinstance(generator, np.random.Generator) else "legacy numpy"}
 
 
-def fingerprint(node: Any) -> Any:
+def fingerprint(node: Any, digest: Digest = zlib.crc32) -> Any:
     """Equal for two nodes only if their values are, and are held by the same built objects."""
     if isinstance(node, dict):
-        return object() if "new" in node else [(key, fingerprint(part)) for key, part in node.items()]
+        return object() if "new" in node else [(key, fingerprint(part, digest)) for key, part in node.items()]
     if isinstance(node, list | tuple):
-        return list(node) if _SCALARS.issuperset(map(type, node)) else [fingerprint(part) for part in node]
+        return list(node) if _SCALARS.issuperset(map(type, node)) else [fingerprint(part, digest) for part in node]
     if isinstance(node, torch.Tensor):
         # A rank cannot tell whether another rank's shard has changed.
-        return object() if is_sharded(node) else (node.dtype, node.shape, checksum(node))
+        return object() if is_sharded(node) else (node.dtype, node.shape, checksum(node, digest))
     if isinstance(node, np.ndarray):
-        return node.dtype, node.shape, hash(node.tobytes())
+        return node.dtype, node.shape, digest(np.ascontiguousarray(node).reshape(-1).view(np.uint8).data)
     return type(node), node
 
 

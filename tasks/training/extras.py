@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stepsafe.storage.format.sealed import digest
 from stepsafe.tasks.agent.attributes import Watcher
 from stepsafe.tasks.agent.tensors import fill, is_sharded
 from stepsafe.tasks.training.members import M, Member, Mismatch, ModuleMember, OptimizerMember
@@ -37,7 +38,7 @@ def extras_of(state: Mapping[str, Any], names: Collection[str]) -> Sections:
 class Extras:
     def __init__(self, members: Mapping[str, Member]) -> None:
         self._members = members
-        self._watcher = Watcher(self._objects)
+        self._watcher = Watcher(self._objects, digest)
         self._calls: dict[str, int] = {}
         self._built_groups: dict[str, list[list[torch.Tensor]]] = {}
         self._built_options: dict[str, torch.Tensor] = {}

@@ -42,11 +42,12 @@ def plain_key(root: nn.Module, key: str) -> str:
     kept = []
     module: nn.Module | None = root
     for name in key.split("."):
-        if module is not None and name != _CHECKPOINTED:
-            module = module._modules.get(_CHECKPOINTED, module)
+        if module is not None and name != _CHECKPOINTED and _CHECKPOINTED in module._modules:
+            module = module._modules[_CHECKPOINTED]
         if module is None or name != wrapped_in(module):
             kept.append(name)
-        module = None if module is None else module._modules.get(name)
+        # A scripted module's children have no `get`.
+        module = module._modules[name] if module is not None and name in module._modules else None
     return ".".join(kept)
 
 

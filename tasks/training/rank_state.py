@@ -34,13 +34,12 @@ class RankState:
         self._frozen: dict[tuple[int, int], Any] = {}
         self._summary: Any = None
 
-    def summarize(self, state: Mapping[str, Any], frozen: Iterable[Any]) -> str:
+    def summarize(self, state: Mapping[str, Any], frozen: Iterable[torch.Tensor]) -> str:
         """A checksum of this rank's state, apart from its shards. Frozen tensors are read only once."""
         if self._ranks.size == 1:
             return ""
-        for tensor in frozen:
-            if isinstance(tensor, torch.Tensor) and not is_sharded(tensor) and _memory(tensor) not in self._frozen:
-                self._frozen[_memory(tensor)] = checksum(tensor, digest)
+        whole = {_memory(tensor): tensor for tensor in frozen if not is_sharded(tensor)}
+        self._frozen = {at: self._frozen.get(at) or checksum(tensor, digest) for at, tensor in whole.items()}
         self._summary = self._summary_of(state, 0)
         return digest(repr(self._summary).encode())
 

@@ -67,6 +67,23 @@ def with_changes(run, change, total=4, build=lambda model: None, prepare=lambda 
     return model
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_changes_to_stock_and_scripted_layers_come_back(url):
+    def build(model):
+        model.extend([torch.jit.script(nn.BatchNorm1d(2)), nn.Linear(1, 1)])
+        model[0].history = []
+
+    def change(model, index):
+        model[0].history.append(index)
+        if index == 0:
+            model[2].eval()
+            model[3].weight.data = torch.ones(3, 1)
+
+    attempt(url, with_changes, change, build=build, max_steps=2)
+    model = attempt(url, with_changes, change, build=build)
+    assert (model[0].history, model[2].training, model[3].weight.shape) == ([0, 1, 2, 3], False, (3, 1))
+
+
 def test_what_has_not_changed_is_not_stored(url):
     def build(model):
         model.register_buffer("mask", torch.ones(100, 100), persistent=False)

@@ -10,7 +10,6 @@ Only what differs from how it was built is reported. Each change is a pair, of w
 
 from __future__ import annotations
 
-import functools
 import operator
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -156,6 +155,7 @@ class _Survey:
         """The name, place and value of each parameter, buffer and child."""
         if not isinstance(holder, nn.Module) or self._inner(holder):
             return
+        value: Any
         if id(holder) not in self._flattened:
             for key, value in holder._parameters.items():
                 yield key, "parameter", value
@@ -451,14 +451,9 @@ class Watcher:
         return value
 
 
-@functools.lru_cache(maxsize=1024)
-def _is_fsdp2(kind: type) -> bool:
-    return hasattr(kind, "_get_fsdp_state")
-
-
 def _holds_back_gradients(holder: Any) -> bool:
     """After `set_requires_gradient_sync(False)`, FSDP2 sums gradients in whole copies that only it can reach."""
-    if not _is_fsdp2(type(holder)):
+    if not hasattr(type(holder), "_get_fsdp_state"):
         return False
     state = holder._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])

@@ -76,7 +76,7 @@ class _Shape(torch.Tensor):
         vars(made)["_dtype"] = dtype
         return made
 
-    dtype = property(lambda self: vars(self)["_dtype"])  # type: ignore[assignment]
+    dtype = property(lambda self: vars(self)["_dtype"])
 
 
 def _packed(tensor: Any) -> Any:

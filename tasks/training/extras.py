@@ -129,7 +129,7 @@ class Extras:
             optimizer.rebound = set(outline.get("rebound", ()))
             if groups := outline.get("groups", {}).get(optimizer.name):
                 built = [weight for group in self._built_groups[optimizer.name] for weight in group]
-                known: dict[Any, torch.Tensor] = {**weights, **dict(enumerate(built))}  # type: ignore[dict-item]
+                known: dict[Any, torch.Tensor] = {**weights, **dict(enumerate(built))}
                 if all(source in known for group in groups for source in group):
                     optimizer.regroup([[known[source] for source in group] for group in groups])
                     self._restored.setdefault("groups", {})[optimizer.name] = groups

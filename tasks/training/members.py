@@ -161,7 +161,8 @@ class ModuleMember(Member):
             mismatch.compare_tensors(self.path, self.value, saved)
             return
         fresh = self.state()
-        mismatch.compare_keys(self.path, fresh, {key: None for key in saved if key not in self.omitted})
+        free = self.omitted | {key for key, entry in self.entries().items() if nn.parameter.is_lazy(entry)}
+        mismatch.compare_keys(self.path, fresh, {key: None for key in saved if key not in free})
         for key, entry in fresh.items():
             if key in saved and isinstance(entry, torch.Tensor):
                 mismatch.compare_tensors((*self.path, key), entry, saved[key])
@@ -181,7 +182,7 @@ class ModuleMember(Member):
 
 def _copies_badly(entry: Any) -> bool:
     """Whether it is a sparse or subclass tensor, for which the `copy_` of `load_state_dict` may fail."""
-    if not isinstance(entry, torch.Tensor) or is_sharded(entry):
+    if not isinstance(entry, torch.Tensor) or is_sharded(entry) or nn.parameter.is_lazy(entry):
         return False
     return entry.layout is not torch.strided or hasattr(entry, "__tensor_flatten__")
 

@@ -22,7 +22,8 @@ os.environ.update(
     HF_ASSETS_CACHE=tempfile.mkdtemp(prefix="stepsafe-assets-"),
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
-    # Spinning OpenMP threads starve the other test processes on a small machine.
+    # Tiny models run fastest on one thread. Where a test asks for more, they must not spin and starve other tests.
+    OMP_NUM_THREADS="1",
     OMP_WAIT_POLICY="PASSIVE",
 )
 for name in ("STEPSAFE_STORE", "PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "AWS_PROFILE"):

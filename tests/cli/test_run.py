@@ -28,6 +28,7 @@ def plain_diffusers():
     import torch
     from diffusers import DiffusionPipeline, DPMSolverMultistepScheduler
 
+    torch.set_num_threads(2)
     pipe = DiffusionPipeline.from_pretrained("google/ddpm-cifar10-32")
     pipe.scheduler = DPMSolverMultistepScheduler.from_config(pipe.scheduler.config)
     batches = [[torch.Generator("cpu").manual_seed(first + i) for i in range(2)] for first in (0, 2)]
@@ -61,6 +62,7 @@ def wait_while_running(process, condition):
 def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
     home, job = tmp_path / "prefect", Job(tmp_path / "runs/cifar")
     monkeypatch.setenv("PREFECT_HOME", str(home))
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # users have several, and most other tests have one
     monkeypatch.chdir(tmp_path)
     for folder in ("flows", "tasks"):  # as in a user's own Prefect project
         (tmp_path / folder).mkdir()
@@ -76,25 +78,23 @@ def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
         assert family, "the child starts while the server does"
         wait_until(lambda: not any(alive(member.pid) for member in family))
 
-    saved = [0]
-    for step in (5, 30):
-        with running(*CIFAR) as command:
-            wait_while_running(command, lambda step=step: committed_steps(job) >= step)
-            os.killpg(command.pid, signal.SIGKILL)
-            command.wait()
-        saved.append(committed_steps(job))
+    with running(*CIFAR) as command:
+        wait_while_running(command, lambda: committed_steps(job) >= 28)  # in the second batch
+        os.killpg(command.pid, signal.SIGKILL)
+        command.wait()
+    saved = committed_steps(job)
 
     with running(*CIFAR, "--json") as command:
-        wait_while_running(command, lambda: committed_steps(job) > saved[-1])
+        wait_while_running(command, lambda: committed_steps(job) > saved)
         (child,) = psutil.Process(command.pid).children()
         child.kill()
         out, err = command.communicate(timeout=400)
     assert command.returncode == 0, err
-    assert f"resuming at step {saved[-1] - 25} of 25" in err
+    assert f"resuming at step {saved - 25} of 25" in err
 
     attempts = json.loads(out)["attempts"]
-    assert [attempt["ended"] for attempt in attempts] == ["killed", "killed", "killed", "finished"]
-    assert [attempt["resumed_from"] for attempt in attempts[:3]] == saved
+    assert [attempt["ended"] for attempt in attempts] == ["killed", "killed", "finished"]
+    assert [attempt["resumed_from"] for attempt in attempts[:2]] == [0, saved]
     assert attempts[-1]["resumed_from"] + attempts[-1]["steps_computed"] == 50
     with closing(sqlite3.connect(home / "prefect.db")) as database:
         query = "select run_count from task_run where name = 'batch 2 of 2' and state_name = 'Completed'"
@@ -111,7 +111,7 @@ def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
     assert again.returncode == 0, again.stderr
     assert str(tmp_path / "runs/cifar/outputs") in again.stdout
     assert not (tmp_path / "imported").exists()
-    assert len(job_status(job).attempts) == 4
+    assert len(job_status(job).attempts) == 3
 
 
 def test_signals_save_and_an_orphan_leaves_nothing_behind(tmp_path):

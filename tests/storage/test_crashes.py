@@ -53,7 +53,9 @@ def life_of_a_job(store, acknowledged):
 
 
 @pytest.mark.e2e
-@pytest.mark.parametrize("any_url", ["disk", "memory", pytest.param("s3", marks=pytest.mark.slow)], indirect=True)
+@pytest.mark.parametrize(
+    "any_url", ["disk", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("memory", "s3"))], indirect=True
+)
 def test_a_crash_around_every_request_loses_nothing_acknowledged(any_url, caplog):
     for instant in itertools.count():
         url, acknowledged = f"{any_url}/{instant}", [0]

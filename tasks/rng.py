@@ -40,7 +40,7 @@ def restore_generators(states: Mapping[str, Any]) -> None:
 
 
 def derive_seed(*key: int | str) -> int:
-    """A 32-bit seed, which is all that NumPy's and torch's CPU generators take in."""
+    """A seed that depends only on the key. It has 32 bits, because NumPy's and torch's CPU generators use no more."""
     return xxhash.xxh32_intdigest(repr(key).encode())
 
 

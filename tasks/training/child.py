@@ -34,20 +34,20 @@ class JobRun(Run):
         self._details = {"recipe_hash": source}
 
     def why_unfinished(self) -> BaseException | None:
-        """A recipe that swallowed a pause, or never looped, must not pass for one that is done."""
+        """The error to raise if the recipe returned after catching a pause or an error, or without ever looping."""
         if self._loop is None:
             return JobFailed("The recipe returned without looping over run.steps(...), so nothing was trained.")
         return self._interruption
 
 
 def prepare(document: dict[str, Any], run_id: str) -> None:
-    """Create the job, check its data and fill the caches, on one process however many will train."""
+    """Create the job, check its data and fill the caches, in one process, however many will train."""
     spec = validate(TrainJob, document)
     recipe, job = BUILT_IN[spec.recipe], Job(spec.url)
     resolve_device(spec.resources.device)
     require_import(job, spec.mapping)
     job.identify("train", spec.definition(), lambda: load_function(recipe.resolve)(spec.parameters))
-    limits_for(job, spec.budget.options(), run_id)  # the night starts now
+    limits_for(job, spec.budget.options(), run_id)  # starts the clock of the time budget
     try:
         load_function(recipe.prepare)(job.url, spec.parameters)
     except Exception as error:

@@ -84,7 +84,10 @@ def _work(spec: TrainJob, runner: Runner) -> tuple[list[str], str | None]:
 
 
 def _earlier_delivery(job: Job, request: dict[str, Any]) -> Any:
-    """With this, a finished job needs no child process. Anything that may extend it or undo its end counts against."""
+    """What a finished job delivered, so that running it again needs no child process.
+
+    Returns None if `total_steps`, the recipe or the newest checkpoint has changed, or the export is gone.
+    """
     delivery = job.records.get_or_ignore(_DELIVERED)
     if delivery is None or (delivery["request"], delivery["from"]) != (request, _newest(job)):
         return None

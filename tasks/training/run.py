@@ -33,12 +33,13 @@ from stepsafe.tasks.training import endings, parallel
 from stepsafe.tasks.training.capture import Capturer
 from stepsafe.tasks.training.data import Batching, Feed, Step, open_feed, whole_number
 from stepsafe.tasks.training.metrics import TrainingViews
-from stepsafe.tasks.training.resume import Restorer, RunMetadata, require_import
+from stepsafe.tasks.training.resume import BATCHES, Restorer, RunMetadata, require_import
 from stepsafe.tasks.training.tracked import Selector, Tracked
 
 logger = logging.getLogger(__name__)
 
 DEFAULT_OVERHEAD = 0.02
+_DATA_PARTS = "data parts"
 
 _open: list[Run] = []
 
@@ -137,7 +138,7 @@ class Run:
             self.device = parallel.take_device(self._resources.device)
             parallel.join_process_group(self.device, self._resources.rank_timeout)
             ranks = self._ranks = Ranks(self._resources.rank_timeout)
-            # After an error it stays open, or the other ranks' loss of this one could be reported before the cause.
+            # After an error the group stays open. Closing it could make other ranks fail before the cause is reported.
             stack.push(lambda _type, error, _traceback: None if error else ranks.close())
             self.rank, self.world_size = ranks.rank, ranks.size
             self.job.bound, limits = ranks.first(self._open_job)
@@ -216,12 +217,14 @@ class Run:
     ) -> Iterator[Step]:
         """The steps that are left of `total_steps`. Checkpoints are saved between them, and `Paused` is raised there.
 
-        `data` is a data set or a DataLoader. `batch_size` counts samples over all ranks, and batches are always full.
-        Samples are shuffled unless `shuffle`, or the DataLoader, says otherwise.
+        `data` is a data set or a DataLoader. For a data set, or a loader with a stock sampler, batches are always full,
+        and samples are shuffled unless `shuffle` or the loader says otherwise. Any other loader yields what it yields
+        in torch. `batch_size` counts samples over all ranks, unless the data is already one rank's part.
         """
         total_steps = whole_number("total_steps", total_steps, least=1)
-        batching = None if data is None else Batching.of(data, batch_size, accumulate, workers, collate, shuffle)
         self._require_open()
+        begun = point.described.settings.get(BATCHES) if (point := self._restorer.point) else None
+        batching = None if data is None else Batching.of(data, batch_size, accumulate, workers, collate, shuffle, begun)
         if self._loop is not None:
             raise BadInput("A Run has one loop. Give steps() the total over all epochs: step.epoch tells them apart.")
         loop = self._steps(total_steps, batching)
@@ -252,7 +255,7 @@ class Run:
             restore_generators(states)
 
     def _logging_step(self) -> int | None:
-        """The step that a value logged now belongs to. None where code outside the loop runs for a second time."""
+        """The step that a value logged now belongs to. None for code outside the loop that has run before."""
         self._require_open()
         if self._stepping:
             return self._completed + self._in_step
@@ -272,8 +275,10 @@ class Run:
             described = RunMetadata.describing(
                 self.tracked, total, batching.settings() if batching else None, self._ranks, self.device
             )
-            feed = open_feed(batching, self.seed, self._ranks, self.device) if batching else None
-            if self._claim(described):
+            self._part = parallel.data_part(self.tracked.objects(), self._ranks)
+            described.conditions[_DATA_PARTS] = self._part.count
+            feed = open_feed(batching, self.seed, self._ranks, self._part, self.device) if batching else None
+            if self._claim(described, feed):
                 self._begin(described, feed)
                 yield from self._each_step(total, feed)
             self._seed_step("end")
@@ -282,24 +287,44 @@ class Run:
                 self._interruption = self._caught = endings.left_by_exception(self.url, self._completed + 1)
             raise
         except BaseException as error:
-            # The user's code may catch it. The job must not count as finished for that.
+            # Remember it, so that the job does not count as finished if the user's code catches it.
             self._interruption = error
             raise
         finally:
             self._stopper.restore_signals()  # the code after the loop may run for long
 
-    def _claim(self, described: RunMetadata) -> bool:
+    def _claim(self, described: RunMetadata, feed: Feed | None) -> bool:
         """Returns False if the job is finished. All that can be refused is refused before the claim."""
-        if self._restorer.has_steps_left(described):
+        if self._may_go_on(described, feed):
             self._ranks.each(self._keep_accelerator)
             restored_again = self._checkpointer.claim()
             self._note_restored()
-            if not restored_again or self._restorer.has_steps_left(described):
+            if not restored_again or self._may_go_on(described, feed):
                 return True
         if self.rank == 0 and (final := self._checkpointer.restored):
             logger.info("%s finished at step %d, and has nothing left to do.", self.url, final.step)
             self._views.finish_if_cut_short(final)
         return False
+
+    def _may_go_on(self, described: RunMetadata, feed: Feed | None) -> bool:
+        if not self._restorer.has_steps_left(described):
+            return False
+        point = self._restorer.point
+        before = point.described if point else RunMetadata()
+        if feed is not None:
+            feed.choose_start(point.data if point else None, before.forked, before.conditions.get("world size", 1))
+        return True
+
+    def _warn_of_other_parts(self, earlier: Mapping[str, Any]) -> None:
+        """Tensor parallelism can change the number of parts while the number of ranks stays the same."""
+        before = earlier.get(_DATA_PARTS, self.world_size)
+        if self.rank == 0 and earlier.get("world size") == self.world_size and before != self._part.count:
+            logger.warning(
+                "Until now the samples and seeds were dealt out in %d parts, and from here on they are in %d: ranks "
+                "that hold shards of one tensor-parallel model get the same ones. This resume is not exact.",
+                before,
+                self._part.count,
+            )
 
     def _keep_accelerator(self) -> None:
         earlier = point.described.conditions.get("device") if (point := self._restorer.point) else None
@@ -309,9 +334,10 @@ class Run:
         point = self._restorer.point
         self._ranks.first(lambda: set_goal(self.job, described.total_steps))
         self._restorer.go_on(described)
+        self._warn_of_other_parts(point.described.conditions if point else {})
         if feed is not None:
             self._stack.callback(feed.close)
-            feed.resume(point.data if point else None, self._completed, described.total_steps)
+            feed.resume(self._completed, described.total_steps)
         self._ranks.first(lambda: self._views.open(self._checkpointer.restored))
         # This allocates the staging memory, so it comes after the loader workers are forked.
         self._capturer.begin(point, described, feed)
@@ -326,12 +352,12 @@ class Run:
             step, done = Step(index, last=index + 1 == total), index + 1
             if feed is not None:
                 feed.fill(step)
-            # After the batches are read, so nothing that came before, be it a save or an evaluation, has any effect.
+            # Seed after reading the batches, so that no earlier read, save or evaluation affects this step.
             self._seed_step(index)
             self._in_step = True
             yield step
             self._in_step, self._completed = False, done
-            if feed is not None and index == first:
+            if feed is not None:
                 feed.warn_of_unused_weight(step)
             self._capturer.check(done)
             capture, wanted = partial(self._capturer.capture, done), self._capturer.wants_save(done)
@@ -344,7 +370,7 @@ class Run:
             raise paused(self.url, self._completed, reason, total)
 
     def _seed_step(self, index: int | str) -> None:
-        seed_generators(derive_seed(self.seed, "step", index, self.rank))
+        seed_generators(derive_seed(self.seed, "step", index, self._part.index))
 
     def __exit__(self, _type: object, error: BaseException | None, _traceback: TracebackType | None) -> None:
         with self._stack:

@@ -126,8 +126,7 @@ def test_an_iterator_that_runs_dry_is_an_error(url):
 
 
 def test_a_loaders_own_sampler_is_not_silently_dropped(url):
-    with pytest.raises(stepsafe.BadInput, match="WeightedRandomSampler"):
-        consume(url, DataLoader(range(4), sampler=WeightedRandomSampler([1, 1, 1, 9], 4)), 1)
+    assert consume(url, DataLoader(range(4), sampler=WeightedRandomSampler([0, 0, 0, 9], 4)), 1) == [3] * 4
 
 
 def test_another_batch_size_is_refused(url):

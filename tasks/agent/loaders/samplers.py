@@ -41,8 +41,8 @@ def set_epoch(epoch: int, seed: Seed, data: Any, sampler: Any = None) -> None:
     seed("epoch", epoch)
     if isinstance(data, DataLoader) and not hasattr(data, "set_epoch"):
         data, sampler = data.dataset, data
-    told = next((each for each in inner_samplers(sampler) if hasattr(each, "set_epoch")), None)
-    for each in (told, data):
+    samplers = [each for each in inner_samplers(sampler) if hasattr(each, "set_epoch")]
+    for each in (*samplers[:1], data):
         if hasattr(each, "set_epoch"):
             each.set_epoch(epoch)
 

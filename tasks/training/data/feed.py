@@ -148,7 +148,7 @@ class Feed(ABC):
             )
         if len({first for _, first in found}) == 1:
             return
-        before = self._saved_parts() or self._earlier_ranks
+        before: int = self._saved_parts() or self._earlier_ranks
         if self._start is not None and before != self._part.count:
             self._refuse_other_ranks(before)
             self._ranks.each(self._open)

@@ -17,6 +17,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 Path = tuple[Any, ...]
 """The attribute names, keys and indices that lead to a value."""
@@ -28,7 +29,8 @@ MOST_ITEMS = 256
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS = (list, tuple, set, deque, dict)
 _GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_CLOSED = (type, ModuleType, FunctionType, logging.Logger, torch.Tensor, torch.optim.Optimizer, *_GENERATORS)
+_OF_TORCH = (torch.Tensor, torch.optim.Optimizer, _BaseDataLoaderIter)
+_CLOSED = (type, ModuleType, FunctionType, logging.Logger, *_OF_TORCH, *_GENERATORS)
 _UNREACHABLE = (LookupError, AttributeError, TypeError)
 
 

@@ -148,7 +148,7 @@ class Feed(ABC):
             )
         if len({first for _, first in found}) == 1:
             return
-        before: int = self._saved_parts() or self._earlier_ranks
+        before = self._saved_parts() or self._earlier_ranks
         if self._start is not None and before != self._part.count:
             self._refuse_other_ranks(before)
             self._ranks.each(self._open)
@@ -187,7 +187,7 @@ class Feed(ABC):
 
         by_part = dict(reversed(self._ranks.each(contribution)))
         positions, workers = zip(*(by_part[index] for index in range(self._part.count)), strict=True)
-        state = {"own": list(positions)} if self._own else self._position()
+        state: dict[str, Any] = {"own": list(positions)} if self._own else self._position()
         if self.MAY_BE_OWN:
             state["parts"] = self._part.count
         return state | ({"workers": list(workers)} if any(workers) else {})

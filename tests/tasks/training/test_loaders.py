@@ -72,6 +72,8 @@ def cases():
 def test_a_loader_yields_what_it_yields_in_torch_wherever_it_is_cut(url, caplog, name, options):
     cuts = random.Random(name).choices(range(1, 5), k=3)
     seen = s.in_attempts(url, lambda: LOADERS[name](**options), 14, cuts)
+    if isinstance(LOADERS[name]().dataset, s.ByWorker):  # torch's persistent workers would never learn the epoch
+        options = options | {"persistent_workers": False}
     assert seen == s.in_torch(LOADERS[name](**options), 14)
     assert "not exact" not in warnings_in(caplog)
 

@@ -137,7 +137,7 @@ def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J) -> FlowResult:
 
 
 def outcome_of(state: State[Any]) -> Outcome:
-    """What `run_as_flow` was given: the outcome, or its error raised again."""
+    """The outcome of a flow run that `run_as_flow` ended. If it ended with an error, that is raised again."""
     if state.is_cancelled() and state.name != "Superseded":
         raise JobFailed("The run was cancelled in Prefect. Its work is saved: run it again to go on.")
     result = state.result(raise_on_failure=False)

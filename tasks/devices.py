@@ -47,7 +47,7 @@ def keep_accelerator(job: Job, requested: str, device: str, unrecorded: str | No
 
 @contextmanager
 def deterministic_kernels() -> Iterator[None]:
-    """An operation that has no deterministic kernel then raises, and names itself."""
+    """Use only deterministic kernels. An operation that has none raises an error that names it."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read when cuBLAS is first used
     enabled = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()

@@ -98,7 +98,7 @@ def _exported(checkpoints: CheckpointStore, entry: CheckpointId, folder: Path) -
 
 
 def locate(spec: GenerateJob, pins: Mapping[str, Any]) -> ModelSource:
-    """Reads no weights of a hub model."""
+    """Find the job's model, at the pinned commit or checkpoint if there is one. Downloads no Hub weights."""
     assert spec.model is not None
     model, revision, lora, found = spec.model, spec.revision, None, {}
     if not is_hub_id(model):
@@ -140,7 +140,7 @@ def unloaded(kind: Any, source: ModelSource) -> Any:
 
 
 def automatic_dtype(device: str, source: ModelSource | None) -> str:
-    """Half precision only for latent models: the pixel-space ones were not trained for it."""
+    """What `dtype: auto` means. Only latent models get half precision: pixel-space ones were not trained for it."""
     components = source.index if source else {"transformer", "vae"}
     if device == "cpu" or "vae" not in components:
         return "float32"
@@ -186,7 +186,7 @@ def builder_arguments(spec: GenerateJob, device: str, dtypes: Mapping[str, torch
 
 
 def quantization_config(spec: GenerateJob, source: ModelSource) -> Any:
-    """By component, since diffusers and transformers each have their own config class for a backend."""
+    """Build a config for each component, since diffusers and transformers each have their own class for a backend."""
     if (wanted := spec.quantization) is None:
         return None
     libraries = {name: value[0] for name, value in source.index.items() if isinstance(value, list) and value[0]}
@@ -239,7 +239,7 @@ def _torchao_value(library: Any, key: str, value: Any) -> Any:
 
 
 def check_scheduler_arguments(spec: GenerateJob, kind: type | None) -> None:
-    """from_config would drop an unknown one without a word."""
+    """Refuse an unknown argument, which `from_config` would silently drop."""
     known = list(inspect.signature(kind).parameters) if kind else spec.scheduler_arguments
     for name in sorted(set(spec.scheduler_arguments) - set(known)):
         hint = suggestion(name, known) or f" It takes: {', '.join(known)}."

@@ -36,7 +36,7 @@ Row = dict[str, Any]
 
 
 def files_of(pipeline: Any, output: Any, arguments: Mapping[str, Any], batch: Batch, fps: float | None) -> list[Any]:
-    """A name and its bytes, for each item."""
+    """The name and the bytes of each item's file."""
     images, videos = _field(output, arguments, "images"), _field(output, arguments, "frames", "videos", "video")
     sounds = _field(output, arguments, "audios", "audio", "sound")
     main = next((each for each in (videos, images, sounds) if each is not None), None)
@@ -73,7 +73,7 @@ def _png_text(item: Item) -> dict[str, str]:
 
 
 def _field(output: Any, arguments: Mapping[str, Any], *names: str) -> Any:
-    """A modular pipeline's state holds its inputs too."""
+    """The first of these fields that the output has. A modular pipeline returns its inputs too; they are skipped."""
     return next(
         (value for name in names if (value := getattr(output, name, None)) is not None and name not in arguments), None
     )
@@ -130,7 +130,7 @@ class Outputs:
             self._published = index
 
     def publish_contact_sheet(self) -> bool:
-        """Of the first items. False if there is nothing to look at."""
+        """Publish a grid of the first items. Returns False if there are no pictures or videos."""
         names = [row["file"] for row in self._in_order() if not row["file"].endswith(".wav")][:_MOST_TILES]
         folder, _, name = CONTACT_SHEET.partition("/")
         if names and (self._changed_sheet or name not in self._job.files.list(folder)):

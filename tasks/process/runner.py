@@ -82,7 +82,7 @@ class Runner(ABC):
     def supervisor(
         self, environment: Mapping[str, str] | None = None, processes: int = 1, launcher: Sequence[str] = ()
     ) -> Supervisor:
-        """The same options give the same child, which may be running already."""
+        """The supervisor for these options. The same options give the same one, whose child may be running already."""
         key = repr((sorted((environment or {}).items()), processes, list(launcher)))
         with self._lock:
             if self.stopping.is_set():

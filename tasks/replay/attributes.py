@@ -6,7 +6,7 @@ import copy
 import inspect
 import operator
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from stepsafe.tasks.replay.values import is_cache_state
 Slot = tuple[str, str]  # the path of an object in the model, and one of its attributes
 ABSENT = object()
 _MAX_DEPTH = 6
+_LARGEST_COPIED_TENSOR = 1 << 14  # values
 _CONTAINERS = (dict, list, tuple, set, deque)
 _SCALARS = {type(None), bool, int, float, str}
 _HOOKS = {"_hf_hook", "_diffusers_hook"}
@@ -27,6 +28,24 @@ _PLUMBING = (set(vars(torch.nn.Module())) - {"_buffers"}) | {
 
 
 @dataclass(frozen=True)
+class _Tensor:
+    """A tensor in an attribute. A small one is copied, so that a write in place can be undone."""
+
+    live: torch.Tensor
+    version: int
+    copy: torch.Tensor | None
+
+    @classmethod
+    def of(cls, live: torch.Tensor) -> _Tensor:
+        is_small = type(live) is torch.Tensor and live.numel() <= _LARGEST_COPIED_TENSOR
+        return cls(live, live._version, live.detach().clone() if is_small else None)
+
+    @property
+    def is_written(self) -> bool:
+        return self.live._version != self.version
+
+
+@dataclass(frozen=True)
 class Original:
     """What an attribute held: the object itself, and a copy of its containers, which may have changed in place."""
 
@@ -34,15 +53,22 @@ class Original:
     name: str
     value: Any
     contents: Any
+    tensors: Sequence[_Tensor] = ()
 
     @classmethod
     def of(cls, owner: Any, name: str) -> Original:
         value = vars(owner).get(name, ABSENT)
         return cls(owner, name, value, frozen(value))
 
-    def put_back(self) -> None:
+    def put_back(self) -> bool:
+        """False if it holds a tensor that was written in place and was too large to copy."""
         _bind(self.owner, self.name, self.value)
         assign(self.owner, self.name, self.contents)
+        written = [tensor for tensor in self.tensors if tensor.is_written]
+        for tensor in written:
+            if tensor.copy is not None:
+                tensor.live.data = tensor.copy
+        return all(tensor.copy is not None for tensor in written)
 
 
 class Attributes:
@@ -52,8 +78,7 @@ class Attributes:
         self._containers: list[Any] = []
         self._holders: list[Any] = []
         self._keys: list[Any] = []
-        self._tensors: list[torch.Tensor] = []
-        self._tensor_slots: list[Slot] = []
+        self._tensors: dict[Slot, list[_Tensor]] = {}
         for path, owner in self.owners.items():
             if not is_watched(owner):
                 continue
@@ -65,7 +90,8 @@ class Attributes:
                     self._follow((path, name), attributes, name, 0)
         self._seen = list(map(operator.getitem, self._holders, self._keys))
         self._lengths = list(map(len, self._containers))
-        self._versions = [tensor._version for tensor in self._tensors]
+        self._live = [tensor.live for tensors in self._tensors.values() for tensor in tensors]
+        self._versions = [tensor._version for tensor in self._live]
         self._weights = _weights(self.owners)
 
     def _follow(self, slot: Slot, holder: Any, key: Any, depth: int) -> None:
@@ -77,8 +103,7 @@ class Attributes:
         if is_cache_state(type(value)):
             value = vars(value)
         if isinstance(value, torch.Tensor) and not value.is_inference():
-            self._tensors.append(value)
-            self._tensor_slots.append(slot)
+            self._tensors.setdefault(slot, []).append(_Tensor.of(value))
         elif isinstance(value, _CONTAINERS) and depth < _MAX_DEPTH:
             self._containers.append(value)
             for inner in () if isinstance(value, set) else value if isinstance(value, dict) else range(len(value)):
@@ -90,15 +115,14 @@ class Attributes:
             return (
                 list(map(len, self._containers)) == self._lengths
                 and all(map(operator.is_, map(operator.getitem, self._holders, self._keys), self._seen))
-                and [tensor._version for tensor in self._tensors] == self._versions
+                and [tensor._version for tensor in self._live] == self._versions
             )
         except LookupError:
             return False
 
     def changes(self, later: Attributes) -> list[Slot]:
         """The slots that differ in a later reading."""
-        versions = zip(self._tensor_slots, self._tensors, self._versions, strict=True)
-        written = {slot for slot, tensor, version in versions if tensor._version != version}
+        written = {slot for slot, tensors in self._tensors.items() if any(tensor.is_written for tensor in tensors)}
         return [
             slot
             for slot in {**self._values, **later._values}
@@ -115,7 +139,9 @@ class Attributes:
     def original(self, slot: Slot) -> Original | None:
         """None if the slot's owner was made after this reading."""
         path, name = slot
-        return Original(self.owners[path], name, *self._held(slot)) if path in self.owners else None
+        if path not in self.owners:
+            return None
+        return Original(self.owners[path], name, *self._held(slot), self._tensors.get(slot, ()))
 
     def _held(self, slot: Slot) -> tuple[Any, Any]:
         return self._values.get(slot, (ABSENT, ABSENT))

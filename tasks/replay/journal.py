@@ -1,7 +1,7 @@
 """A loop's denoiser calls, stored as a line of checkpoints of which each needs all before it.
 
-A checkpoint holds the calls since the one before, and the latents that they led to. What the models themselves remember
-can be far larger and only its newest copy matters, so that goes to a second stream, which keeps few.
+A checkpoint holds the calls since the one before, and the latents that they led to. The models' own state can be far
+larger, and only the newest is needed, so it goes to a second stream that keeps only its last few checkpoints.
 """
 
 from __future__ import annotations
@@ -70,7 +70,7 @@ class Journal:
 
     @property
     def step(self) -> int:
-        """How far replay will get."""
+        """The last stored step, where replay ends."""
         return self._entries[-1].step if self._entries else 0
 
     @property
@@ -132,7 +132,7 @@ class Journal:
             self.checkpointer.writer.wait()
 
     def finish(self, step: int, state: Any, notes: Mapping[str, Any], views: Mapping[str, bytes]) -> None:
-        """Commit the final checkpoint, durably. No live step can follow, so the models' state is let go."""
+        """Commit the final checkpoint, durably. No live step can follow, so the models' state is deleted."""
         self.checkpointer.save_now(step, lambda: replace(self.capture(step, state, notes), views=views), final=True)
         self.wait()
         self.finished = True

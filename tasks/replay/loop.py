@@ -159,7 +159,7 @@ class Loop:
                     raise
 
     def finish(self, notes: Mapping[str, Any] | None = None, views: Mapping[str, bytes] | None = None) -> None:
-        """Close the journal, durably."""
+        """Commit the journal's final checkpoint, and wait until it is durable."""
         self._recording.finish(self.step, self._latents, self.inexact, notes or {}, views or {})
 
     def forget_model_state(self) -> None:
@@ -314,7 +314,7 @@ class Loop:
         self._overflow.stepped(latents)
         if not self._live:
             self._playback.check_latents(self.step, name, latents)
-        # Only the step before tells whether a second scheduler is still to come.
+        # The step is complete once as many schedulers have stepped as in the step before.
         elif self._schedulers_stepped == self._schedulers_per_step:
             self._report_step()
 

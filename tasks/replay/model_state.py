@@ -37,6 +37,10 @@ _OUT_OF_REACH = (
     'The forward of %s changes "%s", a variable outside the model, which cannot be saved. If its value affects the '
     "output, a resumed call will NOT be exact: keep it in an attribute of the model."
 )
+_NOT_PUT_BACK = (
+    "%s has changed a large tensor in %s in place, which cannot be undone. If its old values affect the next call, "
+    "that call will NOT be what a new process computes: assign a new tensor instead."
+)
 
 
 class ModelState:
@@ -136,8 +140,8 @@ class ModelState:
         )
         keep_edits = is_fused or (bool(self._originals) and list(self._model.modules()) != self._modules)
         for slot, original in self._originals.items():
-            if slot in self._state or not keep_edits:
-                original.put_back()
+            if (slot in self._state or not keep_edits) and not original.put_back():
+                logger.warning(_NOT_PUT_BACK, type(self._model).__name__, label(slot))
         self._originals.clear()
         self._state.clear()
         self._attributes = None

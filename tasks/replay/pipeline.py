@@ -26,7 +26,7 @@ _hashed: weakref.WeakKeyDictionary[torch.nn.Module, tuple[str, str]] = weakref.W
 
 
 def components_of(pipeline: Any) -> dict[str, Any]:
-    """By name, in the same order in every process. Some pipelines hold a model in only one of the two places."""
+    """The components by name, sorted. Some pipelines have a model only in `components`, or only as an attribute."""
     try:
         registered = dict(pipeline.components)
     except (AttributeError, ValueError):  # a subclass whose __init__ does not match what it registers
@@ -170,7 +170,7 @@ def _public(config: Any) -> Any:
 
 
 def _switches(model: torch.nn.Module) -> list[str]:
-    """What pipelines' setters and the apply_* functions change outside any config."""
+    """The settings that no config shows: FreeU, IP-Adapter scales and stateful hooks."""
     found = set()
     for module in model.modules():
         attributes = vars(module)

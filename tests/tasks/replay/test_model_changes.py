@@ -29,6 +29,18 @@ def test_layers_that_move_their_weights_at_first_use(kind, tmp_path):
     assert_same(call(stepsafe.resumable(build(), tmp_path), {}), expected)
 
 
+@pytest.mark.parametrize("size", [1, 1 << 15])
+def test_a_buffer_that_is_written_in_place_is_put_back_or_named(size, tmp_path, caplog):
+    def count(unet, _inputs):
+        unet.seen.add_(1)
+
+    pipe, arguments = tiny.ddpm()
+    pipe.unet.register_buffer("seen", torch.zeros(size))
+    pipe.unet.register_forward_pre_hook(count)
+    pause(pipe, arguments, tmp_path)
+    assert ("cannot be undone" in caplog.text, bool(pipe.unet.seen.any())) == (size > 1, size > 1)
+
+
 def at_step(when, edit):
     def callback(pipe, index, *_):
         if index == when:

@@ -33,7 +33,8 @@ from stepsafe.tasks.generation.loading import (
 )
 from stepsafe.tasks.generation.outputs import files_of, index_row
 from stepsafe.tasks.generation.plan import Assignment, Batch
-from stepsafe.tasks.inputs.models import is_hub_id, local_copy
+from stepsafe.tasks.inputs.fetch import local_copy
+from stepsafe.tasks.inputs.models import is_hub_id
 from stepsafe.tasks.media import Overflow
 from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, report

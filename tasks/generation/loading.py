@@ -27,7 +27,8 @@ from stepsafe.storage.backends import on_hub
 from stepsafe.storage.errors import BadInput, StoreError, suggestion
 from stepsafe.storage.format.history import CheckpointId, position_of
 from stepsafe.storage.job import JOB_FILE, Job
-from stepsafe.tasks.inputs.models import ModelSource, find_model, hub_refusal, is_hub_id, local_copy
+from stepsafe.tasks.inputs.fetch import local_copy
+from stepsafe.tasks.inputs.models import ModelSource, find_model, hub_refusal, is_hub_id
 from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.replay.pipeline import components_of
 from stepsafe.tasks.specs.generate import GenerateJob

@@ -12,7 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors as hub_errors
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.inputs.fetch import local_copy as local_copy
+from stepsafe.tasks.inputs.fetch import local_copy
 
 CLASSIC_INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 

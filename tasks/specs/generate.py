@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator, model_validator
@@ -30,11 +33,17 @@ _NOT_DEFINING = {"kind", "name", "store", "retries", "budget", "checkpoint", "re
 _NOT_DEFINING |= {"on_new_device", "denoisers", "vae_tiling", "count", "prompts"}
 
 
+@functools.cache
+def _names_in_diffusers() -> frozenset[str]:
+    """Read from its source. `dir(diffusers)` would import torch, and add seconds to every start and restart."""
+    found = importlib.util.find_spec("diffusers")
+    assert found is not None
+    return frozenset(re.findall(r'"([A-Z]\w+)"', Path(str(found.origin)).read_text(encoding="utf-8")))
+
+
 def check_class_name(text: str, family: str) -> str:
     """Returns the name as diffusers spells it. `family` is "Pipeline" or "Scheduler"."""
-    import diffusers
-
-    classes = (name for name in dir(diffusers) if family in name and not re.search("Mixin|Output|^Flax", name))
+    classes = (name for name in _names_in_diffusers() if family in name and not re.search("Mixin|Output|^Flax", name))
     known = {name.lower(): name for name in classes}
     name = text.strip().removeprefix("diffusers.")
     if name.lower() not in known:

@@ -11,7 +11,7 @@ from typing import Any
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.attempts import set_goal
 from stepsafe.storage.errors import BadInput, some_lines
-from stepsafe.storage.job import JOB_FILE, Job
+from stepsafe.storage.job import Job
 from stepsafe.storage.status import publish_latest
 from stepsafe.storage.tensors.tree import leaves
 from stepsafe.tasks.inputs.fetch import Source, open_source
@@ -252,7 +252,8 @@ def _join(shards: list[Source]) -> Any:
 def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str, Any]:
     """Returns what was imported, as the checkpoint's metadata holds it under "imported"."""
     job = Job(url)
-    _refuse_used(job)
+    if (identity := job.identity()) is not None and identity.kind != "import":
+        raise _name_taken(job)
     with scratch_folder() as downloads:
         found = find_checkpoint(open_source(path, downloads), step)
         if f"{job.url}/".startswith(f"{found.source}/"):
@@ -274,22 +275,24 @@ def import_checkpoint(path: str, url: str, step: int | None = None) -> dict[str,
 
 
 def _commit(job: Job, step: int, state: Any, metadata: dict[str, Any], rows: list[dict[str, Any]]) -> None:
-    identity = job.identify("import", {})
+    """The same import may be repeated, since it may have been killed before or after its commit."""
+    identity, checkpoints = job.identify("import", {}), CheckpointStore(job)
+    history = checkpoints.history()
+    if history and checkpoints.manifest(history[-1]).metadata.get("imported") != metadata["imported"]:
+        raise _name_taken(job)
     newest = {name: value for row in rows[-1:] for name, value in row.items() if name != "step"}
     try:
-        with CheckpointStore(job).writer(max_staging_bytes=_STAGING_BYTES) as writer:
+        with checkpoints.writer(max_staging_bytes=_STAGING_BYTES) as writer:
+            writer.continue_from(None)
             writer.save(step, state, metrics=newest, metadata=metadata, log=rows)
     except BadInput:  # the tree holds something that cannot be stored
-        job.files.delete(JOB_FILE)
-        job.files.delete_tree(identity.folder)
+        if not history:
+            job.discard(identity)
         raise
 
 
-def _refuse_used(job: Job) -> None:
-    """An import that was killed before its commit may be repeated."""
-    identity = job.identity()
-    if identity is not None and (identity.kind != "import" or CheckpointStore(job).history()):
-        raise BadInput(f"{job.url} is a job already. Import under a new name, or remove it first with `stepsafe rm`.")
+def _name_taken(job: Job) -> BadInput:
+    return BadInput(f"{job.url} is a job already. Import under a new name, or remove it first with `stepsafe rm`.")
 
 
 def _summary(found: Foreign, state: dict[Any, Any]) -> dict[str, Any]:

@@ -97,6 +97,8 @@ def import_(path: str, job: str, /, *, step: int | None = None, as_json: JsonFla
 def mirror(job: str, destination: str, /, *, public: bool = False, as_json: JsonFlag = False) -> None:
     """Copy a job, with its checkpoints, metrics and outputs, to a second store or the Hub. Sends only what is new.
 
+    It reads all that the destination holds, and replaces the files that are damaged.
+
     Example: `stepsafe mirror runs/digits s3://bucket/backup/digits`
 
     Args:

@@ -11,7 +11,7 @@ import xxhash
 from stepsafe.storage.backends.files import Bytes, Files
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat
 
-FORMAT = 1
+FORMAT = 2
 LARGEST_DOCUMENT = 64 << 20
 _OPENING = b'{"xxh3":"%s",'
 _OPENING_SIZE = len(_OPENING % bytes(16))

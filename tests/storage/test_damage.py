@@ -142,7 +142,7 @@ def test_a_newer_format_is_neither_skipped_nor_collected(url, newer, monkeypatch
     store = save_steps(url, [1, 2, 3])
     files, path = store.job.files, paths_of(store, newer)[0]
     with monkeypatch.context() as later_release:
-        later_release.setattr(sealed, "FORMAT", 2)
+        later_release.setattr(sealed, "FORMAT", sealed.FORMAT + 1)
         files.publish(path, sealed.seal({"anything": "at all"}))
     before = set(files.walk())
     with pytest.raises(NewerFormat, match="upgrade stepsafe"):

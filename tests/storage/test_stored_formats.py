@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.format.sealed import FORMAT
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from stepsafe.storage.verification import verify_job
@@ -28,12 +29,12 @@ def expected_state(step):
     }
 
 
-@pytest.fixture
-def job(tmp_path):
-    return Path(shutil.copytree(STORED / "format-1", tmp_path / "job"))
+@pytest.fixture(params=range(1, FORMAT + 1), ids="format {}".format)
+def job(request, tmp_path):
+    return Path(shutil.copytree(STORED / f"format-{request.param}", tmp_path / "job"))
 
 
-def test_format_1_opens_whole_and_can_be_continued(job):
+def test_it_opens_whole_and_can_be_continued(job):
     store = CheckpointStore(job)
     assert store.steps() == [1, 2, 4]
     for step in store.steps():
@@ -47,7 +48,7 @@ def test_format_1_opens_whole_and_can_be_continued(job):
     assert save_steps(store, [5], keep_last=2).steps() == [1, 4, 5]  # 1 is pinned
 
 
-def test_the_reader_in_the_docs_reads_format_1(job):
+def test_the_reader_in_the_docs_reads_it(job):
     page = (Path(__file__).parents[2] / "docs/format.md").read_text()
     names = {}
     exec(page.partition("## A reader")[2].split("```")[1].removeprefix("python"), names)

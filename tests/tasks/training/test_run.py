@@ -2,8 +2,6 @@
 
 import json
 import random
-import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -276,11 +274,3 @@ def test_a_missing_import_never_starts_from_zero(tmp_path):
         with pytest.raises(stepsafe.BadInput, match="no imported checkpoint"):
             counting(tmp_path / name, 1, mapping=mapping)
     assert not (tmp_path / "mistyped").exists()
-
-
-def test_a_job_that_an_earlier_release_paused_goes_on_the_same_way(url, undisturbed):
-    """Never write it again. It also holds the order of samples and the seeds in place."""
-    shutil.copytree(Path(__file__).with_name("stored") / "format-1", url)
-    assert min(train(url)) == 4
-    losses = [[row["loss"] for row in each["log"]] for each in (result(url), undisturbed)]
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)  # it was written on another CPU

@@ -89,8 +89,8 @@ def test_retries_leave_the_global_generator_alone(s3_url, proxy):
 
 
 def test_a_server_without_conditional_writes_works_with_a_warning(s3_url, proxy, caplog):
-    faults = iter([501])
-    proxy.fault = lambda method, path: next(faults, None) if method == "PUT" else None
+    faults, first_exclusive_create = iter([501]), ("PUT", f"{s3_url.removeprefix('s3:/')}/job.json")
+    proxy.fault = lambda *request: next(faults, None) if request == first_exclusive_create else None
     assert save_steps(s3_url, [1, 2]).steps() == [1, 2]
     assert caplog.text.count("fencing is weaker") == 1
 

@@ -11,6 +11,7 @@ from torch import nn
 
 import stepsafe
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.tensors.difference import differences
 
 
 class Noisy(torch.utils.data.Dataset):
@@ -113,6 +114,12 @@ def result(url):
     store = CheckpointStore(url)
     checkpoint = store.load()
     return {"step": checkpoint.step, "final": checkpoint.final, "state": exactly(checkpoint.state), "log": store.log()}
+
+
+def assert_same_jobs(first, second):
+    stores = CheckpointStore(first), CheckpointStore(second)
+    assert stores[0].log() == stores[1].log()
+    assert list(differences(*(store.load().state for store in stores))) == []
 
 
 def damage(url, step, pattern="*"):

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -12,12 +12,11 @@ from torch.optim.swa_utils import SWALR
 import stepsafe
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
-from stepsafe.storage.tensors.difference import differences
 from stepsafe.tasks.drill.suspects import Suspects
 from stepsafe.tasks.transfer.export import Choice, read_weights
 from tests.support.command import invoke
 from tests.tasks.training import traps
-from tests.tasks.training.loops import damage, warnings_in
+from tests.tasks.training.loops import assert_same_jobs, damage, warnings_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:.*quantize")
 
@@ -25,26 +24,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR", "ignore:.*quantize"
 def attempt(url, train, *arguments, max_steps=None, every_steps=100, **options):
     with contextlib.suppress(stepsafe.Paused), stepsafe.Run(url, every_steps=every_steps, max_steps=max_steps) as run:
         return train(run, *arguments, **options)
-
-
-def assert_same_jobs(first, second):
-    stores = CheckpointStore(first), CheckpointStore(second)
-    assert stores[0].log() == stores[1].log()
-    assert list(differences(*(store.load().state for store in stores))) == []
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(len(traps.TRAPS)), *(pytest.param(n, marks=pytest.mark.slow) for n in range(100, 160))]
-)
-def test_any_loop_of_traps_resumes_exactly_from_any_steps(tmp_path, caplog, seed):
-    dice = random.Random(seed)
-    chosen = list(dict.fromkeys([traps.TRAPS[seed % len(traps.TRAPS)], *dice.sample(traps.TRAPS, 3)]))
-    habits = {"update_every": dice.randint(1, 3), "clear_every": dice.randint(1, 3), "tensor_rate": dice.random() < 0.5}
-    attempt(tmp_path / "whole", traps.train, chosen, **habits)
-    for steps in (dice.randint(1, 3), dice.randint(2, 4), None):
-        attempt(tmp_path / "cut", traps.train, chosen, max_steps=steps, **habits)
-    assert_same_jobs(tmp_path / "whole", tmp_path / "cut")
-    assert warnings_in(caplog) == ""
 
 
 def test_falling_back_from_a_damaged_checkpoint_undoes_its_shapes_and_groups(tmp_path):
@@ -250,4 +229,5 @@ def test_the_drill_suspects_only_what_changes_and_is_not_stored(url):
             found = suspects.after_step()
         return [each.split("`")[1] for each in found]
 
-    assert sorted(attempt(url, train)) == ["numbers", "seen", "teacher"]
+    with ThreadPoolExecutor() as pool:  # on a stack of its own, without the variables of whatever runs the tests
+        assert sorted(pool.submit(attempt, url, train).result()) == ["numbers", "seen", "teacher"]

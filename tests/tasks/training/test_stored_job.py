@@ -5,27 +5,34 @@ from pathlib import Path
 
 import pytest
 
-from tests.tasks.training import test_any_loop as any_loop
-from tests.tasks.training.loops import result, train
+from stepsafe.storage import CheckpointStore
+from tests.tasks.training import traps
+from tests.tasks.training.loops import train
+from tests.tasks.training.test_any_loop import attempt
 
 STORED = Path(__file__).with_name("stored")
-ANOTHER_CPU = {"rel": 1e-4}
-TRAPS = ["summed_gradients", "thawed_layer", "eval_mode", "growing_buffer", "changed_attribute", "added_group"]
-TRAPS += ["new_attribute", "sparse_momentum", "lazy_layer", "every_generator"]
+LOOP = {
+    "traps": [traps.RunningMean, traps.Memory, traps.Noise, traps.Mode, traps.Thawed, traps.Lazy, traps.Growing],
+    "data": "weighted",
+    "update_every": 2,
+    "clear_every": 2,
+}
 
 
-def loop_with_traps(url, **cut):
-    return any_loop.attempt(url, {getattr(any_loop, name): 2 for name in TRAPS}, "weighted", 5, **cut)[0]
+def assert_same_losses(url, undisturbed):
+    found, expected = ([row["loss"] for row in CheckpointStore(each).log()] for each in (url, undisturbed))
+    assert found == pytest.approx(expected, rel=1e-4)  # the stored job was begun on another CPU
 
 
-def test_format_1_keeps_its_order_of_samples_and_its_seeds(url, undisturbed):
+def test_format_1_keeps_its_order_of_samples_and_its_seeds(url, tmp_path):
     shutil.copytree(STORED / "format-1", url)
     assert min(train(url)) == 4
-    losses = [[row["loss"] for row in each["log"]] for each in (result(url), undisturbed)]
-    assert losses[0] == pytest.approx(losses[1], **ANOTHER_CPU)
+    train(tmp_path / "whole")
+    assert_same_losses(url, tmp_path / "whole")
 
 
 def test_format_2_keeps_its_sampler_and_the_state_outside_state_dicts(url, tmp_path):
     shutil.copytree(STORED / "format-2", url)
-    expected = {index: loss for index, loss in loop_with_traps(tmp_path / "whole").items() if index >= 5}
-    assert loop_with_traps(url) == pytest.approx(expected, **ANOTHER_CPU)
+    assert attempt(url, LOOP) == [5, 6, 7]
+    attempt(tmp_path / "whole", LOOP)
+    assert_same_losses(url, tmp_path / "whole")

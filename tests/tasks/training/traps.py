@@ -229,7 +229,7 @@ class Unusual(Trap):
 TRAPS = Trap.__subclasses__()
 
 
-def train(run, traps, total=8, update_every=1, clear_every=1, tensor_rate=False):
+def train(run, traps, total=8, update_every=1, clear_every=1, tensor_rate=False, data=None, after_backward=None):
     """Clears the gradients at the start of a step. Returns the model."""
     layers = [trap() for trap in traps]
     model, rate = nn.Sequential(*layers, nn.Linear(4, 1)), torch.tensor(0.01)
@@ -240,13 +240,15 @@ def train(run, traps, total=8, update_every=1, clear_every=1, tensor_rate=False)
     optimizer.zero_grad()
     for layer in layers:
         layer.before_loop()
-    for step in run.steps(total):
+    for step in run.steps(total, data):
         if step.index % clear_every == 0:
             optimizer.zero_grad(set_to_none=clear_every % 2)
         rate.fill_(0.01 / (1 + step.index))
         group["eps"] *= 2
-        loss = model(torch.randn(5, 4)).square().mean()
+        loss = model(torch.randn(5, 4) if data is None else step.batches[0]).square().mean()
         loss.backward()
+        if after_backward:
+            after_backward(step)
         if step.every(update_every):
             optimizer.step()
         for layer in layers:

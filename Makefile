@@ -14,8 +14,8 @@ demo: .venv/has-base  ## generate, get killed, resume, and compare with plain di
 test: .venv/has-dev s3-server  ## all but the slow tests
 	$(PYTEST) -n $(WORKERS) --dist loadfile
 
-test-quick: .venv/has-dev s3-server  ## for daily work: nothing that starts the command or a Prefect server
-	$(PYTEST) -n $(WORKERS) --dist loadfile -m "not slow and not e2e"
+test-quick: .venv/has-dev s3-server  ## for daily work: no sweeps, and nothing that starts the command or a Prefect server
+	$(PYTEST) -n $(WORKERS) --dist loadfile -m "not slow and not e2e and not sweep"
 
 test-slow: .venv/has-dev s3-server  ## soaks, and recovery at the real time windows
 	@# One more worker, because some of these only wait. With no groups, loadgroup deals the tests out one by one.

@@ -99,7 +99,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_prefect_home(tmp_path_factory):
+def _environment_of_started_processes(tmp_path_factory):
+    child_site = os.path.join(os.path.dirname(__file__), "support", "child_site")
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [child_site, os.environ.get("PYTHONPATH")]))
     os.environ["PREFECT_HOME"] = str(tmp_path_factory.mktemp("prefect-home"))
 
 
@@ -126,7 +128,7 @@ def s3_url(s3_endpoint, monkeypatch):
     return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
 
 
-@pytest.fixture(params=["disk", "memory", "s3"])
+@pytest.fixture(params=["disk", "memory", pytest.param("s3", marks=pytest.mark.sweep)])
 def any_url(request, tmp_path):
     """A fresh folder on each kind of store."""
     if request.param == "s3":

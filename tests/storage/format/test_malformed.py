@@ -162,6 +162,7 @@ junk = st.recursive(
 )
 
 
+@pytest.mark.sweep
 @settings(max_examples=500)
 @given(data=st.data())
 def test_any_change_to_a_manifest_loads_or_is_refused_as_damage(sample, data):

@@ -74,6 +74,7 @@ trees = st.recursive(
 )
 
 
+@pytest.mark.sweep
 @settings(max_examples=300)
 @given(trees)
 def test_any_tree_round_trips(state):

@@ -24,6 +24,8 @@ from tests.tasks.generation.test_jobs import generators, pause
 from tests.tasks.replay.helpers import pixels
 from tests.tasks.replay.test_pipelines import add_lora
 
+pytestmark = pytest.mark.sweep
+
 
 def check(jobs, pipe, plain_arguments=(), **fields):
     """Pause and resume a job of two items, and compare it with the plain call."""

@@ -46,6 +46,7 @@ def test_a_pipeline_with_ema_or_raw_weights(conditional, images, tmp_path):
         assert json.loads((tmp_path / "model/classes.json").read_text()) == ["cat", "dog"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["sd", "sdxl", "flux"])
 def test_a_lora_draws_what_the_trained_adapters_draw(family, images, base, tmp_path):
     changes = {"total_steps": 2, "accumulate": 1, "sample_every": None, "learning_rate": 0.1}

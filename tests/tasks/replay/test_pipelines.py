@@ -41,6 +41,7 @@ FAMILIES = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("build", FAMILIES, ids=lambda build: build.__name__)
 def test_family(build, tmp_path):
     check_resumes_exactly(build, tmp_path)
@@ -85,6 +86,7 @@ def with_cache(name):
     return pipe, arguments
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CACHES)
 def test_feature_cache(name, tmp_path):
     cached = check_resumes_exactly(functools.partial(with_cache, name), tmp_path)
@@ -106,6 +108,7 @@ GUIDERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", GUIDERS)
 def test_guider(name, tmp_path):
     check_resumes_exactly(lambda: tiny.modular_sdxl(GUIDERS[name]()), tmp_path)
@@ -144,6 +147,7 @@ FEATURES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FEATURES)
 def test_feature(name, tmp_path):
     def build():
@@ -205,6 +209,7 @@ def test_callback_that_changes_latents_runs_for_every_step(tmp_path):
     assert seen == [*range(6), *range(3), *range(6), *range(6)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("build", [tiny_media.ltx2, tiny_media.modular_minimax_h3], ids=lambda build: build.__name__)
 def test_every_step_keeps_video_and_audio_latents(build, tmp_path):
     pipe, arguments = build()

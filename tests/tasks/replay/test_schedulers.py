@@ -20,6 +20,7 @@ NEED_A_LOOP_OF_THEIR_OWN = """Amused BlockRefinement DDPMWuerstchen DiscreteDDIM
 LEFT_OUT = f"{NEED_TORCHSDE} {NEED_A_LOOP_OF_THEIR_OWN}".split()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [name for name in ALL if name.removesuffix("Scheduler") not in LEFT_OUT])
 def test_scheduler(name, tmp_path):
     def build():

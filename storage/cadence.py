@@ -22,12 +22,14 @@ class SaveStats:
     last_blocked_seconds: float = 0.0
     last_durable_seconds: float = 0.0
     last_background_cpu_seconds: float = 0.0
+    last_stall_seconds: float = 0.0
+    """How long a GPU waited for the copy, after the save had returned."""
 
 
 class Cadence:
     """A save is due when any given rule says so.
 
-    `overhead` is the share of the run's time that saving may take, such as 0.02. The interval then follows
+    `overhead` is the fraction of the run's time that saving may take, such as 0.02. The interval then follows
     what the last save cost, between SHORTEST_INTERVAL and LONGEST_INTERVAL seconds.
     """
 
@@ -65,5 +67,6 @@ class Cadence:
 
     def _affordable_interval(self, overhead: float) -> float:
         # Hashing and writing take cores from the loop, so they count as well as the time it stood still.
-        cost = self._stats.last_blocked_seconds + self._stats.last_background_cpu_seconds
-        return max(SHORTEST_INTERVAL, self._stats.last_durable_seconds, _HEADROOM * cost / overhead)
+        stats = self._stats
+        cost = stats.last_blocked_seconds + stats.last_stall_seconds + stats.last_background_cpu_seconds
+        return max(SHORTEST_INTERVAL, stats.last_durable_seconds, _HEADROOM * cost / overhead)

@@ -168,6 +168,8 @@ class Checkpointer:
         return pending
 
     def _committed(self, rows: list[Row]) -> None:
+        if self._attempt and (stalled := self.writer.stats.last_stall_seconds):
+            self._attempt.count(saving_seconds=stalled)
         if self._on_commit and self._ranks.rank == 0:
             self._on_commit(rows)
         if self._mirror:

@@ -223,6 +223,7 @@ class Writer:
             raise
         self.stats.saves += 1
         self.stats.bytes_written += written.bytes_written
+        self.stats.last_stall_seconds = written.stall_seconds
         self.stats.last_durable_seconds = time.perf_counter() - began
         self.stats.last_background_cpu_seconds = written.cpu_seconds + time.thread_time() - cpu_began
         return request.entry

@@ -83,6 +83,7 @@ class DeviceCopies:
         self._sources = sources
         self._flattened: tuple[int, torch.Tensor] | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
+        self._stalls: list[tuple[Any, Any]] = []
         self._may_use_cuda = torch.cuda.is_initialized()
 
     def fill(self, buffer: Buffer, windows: list[torch.Tensor], plan: FilePlan, split: bool) -> None:
@@ -108,8 +109,17 @@ class DeviceCopies:
     def finish(self) -> None:
         """Make later kernels wait, since they may change what is still being copied, and let go of the tensors."""
         for device, stream in self._streams.items():
-            torch.cuda.current_stream(device).wait_stream(stream)
+            kernels = torch.cuda.current_stream(device)
+            began = _timed_event(kernels)
+            kernels.wait_stream(stream)
+            self._stalls.append((began, _timed_event(kernels)))
         self._sources, self._flattened = (), None
+
+    def stall_seconds(self) -> float:
+        """How long those kernels waited. The host did not wait with them, so its clock cannot tell."""
+        for _, ended in self._stalls:
+            ended.synchronize()
+        return float(max((began.elapsed_time(ended) for began, ended in self._stalls), default=0)) / 1000
 
     def wait(self) -> None:
         """Block until the buffers hold what was asked for."""
@@ -123,3 +133,7 @@ class DeviceCopies:
         if self._flattened is None or self._flattened[0] != index:
             self._flattened = index, tensor.reshape(-1)  # a copy only if it is not contiguous
         return self._flattened[1][part.start : part.start + part.shape[0]]
+
+
+def _timed_event(stream: Any) -> Any:
+    return stream.record_event(torch.cuda.Event(enable_timing=True))

@@ -67,11 +67,12 @@ class Written(NamedTuple):
     contents: Contents
     bytes_written: int
     cpu_seconds: float
+    stall_seconds: float
 
     def merged(self, others: Sequence[Written]) -> Written:
         """Rank 0's, with the shards that the other ranks wrote."""
         contents = merge_shards(self.contents, [other.contents for other in others])
-        return Written(contents, self.bytes_written + sum(other.bytes_written for other in others), self.cpu_seconds)
+        return self._replace(contents=contents, bytes_written=sum(each.bytes_written for each in (self, *others)))
 
 
 class Stager:
@@ -156,7 +157,7 @@ class Copy:
         for each in written:
             self._placed.update(each.placed)
         self._files.previous = self._placed
-        return Written(self._contents(), size, sum(each.cpu_seconds for each in written))
+        return Written(self._contents(), size, sum(each.cpu_seconds for each in written), self._device.stall_seconds())
 
     def _fill(self, slot: _Slot, name: str) -> None:
         # Writers compete with the copy for cores and memory, so they start early only to free a buffer.

@@ -24,11 +24,11 @@ def test_any_rule_makes_a_save_due():
     assert saves(2, 10, every_steps=4, every_seconds=5) == [3, 4, 7, 8]
 
 
-@pytest.mark.parametrize(("blocked", "background"), [(0.05, 0), (0.05, 0.3), (2, 1)])
-def test_saving_stays_within_its_share_without_being_much_rarer(blocked, background):
-    stats = SaveStats(last_blocked_seconds=blocked, last_background_cpu_seconds=background)
+@pytest.mark.parametrize(("blocked", "background", "stall"), [(0.05, 0, 0), (0.05, 0.3, 0), (2, 1, 0), (0.01, 0, 1)])
+def test_saving_stays_within_its_share_without_being_much_rarer(blocked, background, stall):
+    stats = SaveStats(last_blocked_seconds=blocked, last_background_cpu_seconds=background, last_stall_seconds=stall)
     *_, before, last = saves(0.25, 8000, stats, overhead=0.02)
-    assert 0.01 < (blocked + background) / (0.25 * (last - before)) <= 0.02
+    assert 0.01 < (blocked + background + stall) / (0.25 * (last - before)) <= 0.02
 
 
 def test_a_slow_store_sets_the_pace_so_that_no_save_waits_for_another():

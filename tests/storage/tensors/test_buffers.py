@@ -1,8 +1,9 @@
-"""Pinning host memory for CUDA."""
+"""Pinning host memory for CUDA, and timing the copies into it."""
 
 import pytest
 import torch
 
+from stepsafe.storage import CheckpointStore
 from stepsafe.storage.tensors.buffers import Buffer, tensor_in
 
 pytestmark = pytest.mark.gpu
@@ -28,3 +29,11 @@ def test_a_buffer_that_is_dropped_is_unpinned():
     assert window.is_pinned()
     del buffer
     assert not window.is_pinned()
+
+
+def test_the_time_that_the_device_waits_for_a_copy_is_counted(url):
+    state = {"weights": torch.ones(1 << 26, device="cuda")}
+    with CheckpointStore(url).writer() as writer:
+        writer.prepare(state)
+        writer.save(1, state).result()
+        assert 0 < writer.stats.last_stall_seconds < writer.stats.last_durable_seconds

@@ -266,7 +266,9 @@ def lose_the_store(url, copy):
 def test_a_job_whose_store_is_deleted_in_mid_run_finishes_from_s3(tmp_path, s3_url, expected):
     with pytest.raises(Superseded):
         start(lose_the_store, tmp_path / "job", s3_url).result()
-    assert train(tmp_path / "job", mirror=s3_url) == [5, 6, 7]
+    mirrored = CheckpointStore(s3_url).load().step
+    assert mirrored in (5, 6), "a copy that was under way may have seen the one save that followed the loss"
+    assert train(tmp_path / "job", mirror=s3_url) == list(range(mirrored, 8))
     assert outcome(tmp_path / "job") == outcome(s3_url) == expected
     assert_sound(tmp_path / "job")
 

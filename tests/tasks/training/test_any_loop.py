@@ -55,7 +55,7 @@ class Failure(Exception):
 
 
 def attempt(url, loop, every_steps=STEPS, cut=None, how=None):
-    """Builds everything afresh, as a new process would, and is cut after so many steps. Returns the steps that it did."""
+    """Builds everything afresh, as a new process would, and is cut after `cut` steps. Returns the steps done."""
     done = []
 
     def watch(step):

@@ -194,9 +194,16 @@ def retry_in_the_browser(stack, folder):
         page.goto(f"{stack.address}/v2/deployments/deployment/{deployed['id']}/run")
         expect(page.get_by_text("Denoising steps. Default: the pipeline's.")).to_be_visible()
         page.screenshot(path=folder / "form.png")
-        with page.expect_response("**/create_flow_run") as submitted:
-            page.get_by_role("button", name="Submit").click()
-        assert stack.ending(submitted.value.json()["id"])["name"] == "Completed", "the form gives the same job"
+
+        def submit():
+            """Again if SQLite is busy, as a user would."""
+            with page.expect_response("**/create_flow_run") as submitted:
+                page.get_by_role("button", name="Submit").click()
+            return submitted.value.status != 503 and submitted.value
+
+        answer = eventually(submit, what="the server to take the form")
+        assert answer.ok, answer.text()
+        assert stack.ending(answer.json()["id"])["name"] == "Completed", "the form gives the same job"
 
     assert len(calls.read_text()) == 30, "only the last batch's four missing steps were computed"
     pixels = [np.asarray(Image.open(folder / f"runs/tiles/outputs/{i:05}.png")).tobytes() for i in range(6)]

@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from stepsafe.tasks.agent.values import GENERATORS
+
 Path = tuple[Any, ...]
 """The attribute names, keys and indices that lead to a value."""
 
@@ -28,9 +30,8 @@ MOST_ITEMS = 256
 
 _SCALARS = (type(None), bool, int, float, str)
 _CONTAINERS = (list, tuple, set, deque, dict)
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _OF_TORCH = (torch.Tensor, torch.optim.Optimizer, _BaseDataLoaderIter)
-_CLOSED = (type, ModuleType, FunctionType, logging.Logger, *_OF_TORCH, *_GENERATORS)
+_CLOSED = (type, ModuleType, FunctionType, logging.Logger, *_OF_TORCH, *GENERATORS)
 _UNREACHABLE = (LookupError, AttributeError, TypeError)
 
 
@@ -92,7 +93,7 @@ def _put(root: Any, path: Path, value: Any) -> None:
 
 
 def _is_generator(value: Any) -> bool:
-    return issubclass(type(value), _GENERATORS) and not isinstance(value, random.SystemRandom)
+    return issubclass(type(value), GENERATORS) and not isinstance(value, random.SystemRandom)
 
 
 def generator_paths(root: Any, skip: Any = None) -> list[Path]:

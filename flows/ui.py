@@ -32,6 +32,7 @@ from stepsafe.storage.status import JobStatus, job_status
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks.progress import Progress, listening
 
+_TRAINING = ("train", "command")
 _MOST_ATTEMPTS = 50
 _MOST_PICTURES = 4
 _PICTURE_SIDE = 640
@@ -51,6 +52,7 @@ def report_markdown(job: Job, status: JobStatus, pictures: Sequence[str] = ()) -
     if status.attempts and (resumed := status.attempts[-1].resumed_from):
         facts.append(f"Resumed from step {resumed}")
     facts.append(f"Preemptions: {status.preemptions}. Steps lost: {lost}.")
+    facts += map(verbatim, status.inexact)
     if status.manifest:
         facts.append(f"Newest checkpoint: {verbatim(job.files.locate(status.manifest))}")
     sections = [
@@ -84,7 +86,7 @@ def _attempts(status: JobStatus) -> Iterator[str]:
 
 
 def _pictures_so_far(job: Job, status: JobStatus) -> list[str]:
-    if status.kind == "train":
+    if status.kind in _TRAINING:
         return [f"samples/{name}" for name in sorted(job.files.list("samples")) if name.endswith(".png")][-1:]
     return ["outputs/00000.png"]
 
@@ -106,7 +108,7 @@ def _inline(picture: Image.Image, description: str, encoding: str) -> str:
 
 
 def _curve(job: Job, status: JobStatus) -> Iterator[str]:
-    if status.kind != "train" or not status.metrics:
+    if status.kind not in _TRAINING or not status.metrics:
         return
     metric = "loss" if "loss" in status.metrics else next(iter(status.metrics))
     with suppress(CorruptCheckpoint):

@@ -26,6 +26,7 @@ from stepsafe.storage.errors import (
 if TYPE_CHECKING:
     from stepsafe.flows.task import task
     from stepsafe.tasks.drill.drill import drill
+    from stepsafe.tasks.programs.callbacks import LightningCallback, TrainerCallback
     from stepsafe.tasks.replay.resumable import resumable
     from stepsafe.tasks.rng import capture_generators, restore_generators
     from stepsafe.tasks.training.adopt import load_trainable
@@ -34,6 +35,8 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "Holder": "stepsafe.tasks.training.holder",
+    "LightningCallback": "stepsafe.tasks.programs.callbacks",
+    "TrainerCallback": "stepsafe.tasks.programs.callbacks",
     "Run": "stepsafe.tasks.training.run",
     "capture_generators": "stepsafe.tasks.rng",
     "drill": "stepsafe.tasks.drill.drill",
@@ -49,6 +52,7 @@ __all__ = [
     "Diverged",
     "Holder",
     "JobChanged",
+    "LightningCallback",
     "NewerFormat",
     "Paused",
     "Run",
@@ -56,6 +60,7 @@ __all__ = [
     "StoreError",
     "StoreUnavailable",
     "Superseded",
+    "TrainerCallback",
     "capture_generators",
     "drill",
     "load_trainable",

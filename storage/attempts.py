@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from types import TracebackType
 from typing import Any, Self
 
-from stepsafe.storage.errors import BadInput, Paused, StepsafeError, StoreError, Superseded
+from stepsafe.storage.errors import AttemptFailed, BadInput, Paused, StepsafeError, StoreError, Superseded
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import ATTEMPTS, Job
 from stepsafe.storage.processes import this_process
@@ -149,6 +149,8 @@ def _ending(error: BaseException | None) -> str:
         return "stopped" if error.reason == "signal" else "paused"
     if isinstance(error, Superseded):
         return "superseded"
+    if isinstance(error, AttemptFailed) and error.was_killed:
+        return "killed"
     return "failed" if isinstance(error, Exception) else "stopped"
 
 

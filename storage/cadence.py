@@ -47,13 +47,15 @@ class Cadence:
         self._stats = SaveStats()
         self._saved_at = self._stepped_at = clock()
 
-    def due(self, step: int) -> bool:
-        """Call once after each step, with the number of steps completed."""
+    def due(self, step: int, steps: int = 1, busy: bool = False) -> bool:
+        """Call after `steps` more are done, with the number completed. While `busy` with a save, time makes none due."""
         now = self._clock()
         step_seconds, self._stepped_at = now - self._stepped_at, now
         unsaved = now - self._saved_at
-        if self._every_steps is not None and step % self._every_steps == 0:
+        if self._every_steps is not None and step % self._every_steps < steps:
             return True
+        if busy:
+            return False
         if self._every_seconds is not None and unsaved >= self._every_seconds:
             return True
         if self._overhead is None:

@@ -132,18 +132,23 @@ class Checkpointer:
 
         The final save follows the `last` step, so there only a signal causes a save and a pause.
         """
-        self.new_steps += 1
-        if self._attempt:
-            self._attempt.count(steps=1)
-        # Rank 0's clock decides, since only its saves include the commit.
-        wanted |= self._cadence.due(step) and self._ranks.rank == 0
-        urgency, due = self._ranks.highest([self._urgency(), int(wanted)])
-        reason = _REASONS[urgency]
-        if last and reason != "signal":
-            return None
-        if due or reason:
+        due, reason = self.decide(step, 1, wanted, last)
+        if due:
             self.save_now(step, capture)
         return reason
+
+    def decide(
+        self, step: int, steps: int, wanted: bool, last: bool, busy: bool = False
+    ) -> tuple[bool, PauseReason | None]:
+        """The first half of `step_done`, for a loop in another process: count `steps`, and say whether to save."""
+        self.new_steps += steps
+        if self._attempt:
+            self._attempt.count(steps=steps)
+        # Rank 0's clock decides, since only its saves include the commit.
+        wanted |= self._cadence.due(step, steps, busy) and self._ranks.rank == 0
+        urgency, due = self._ranks.highest([self._urgency(), int(wanted)])
+        reason = _REASONS[urgency]
+        return (False, None) if last and reason != "signal" else (bool(due or reason), reason)
 
     def should_stop(self) -> PauseReason | None:
         """The most urgent reason that any rank has to pause. The caller ends its loop in its own way."""
@@ -154,14 +159,21 @@ class Checkpointer:
         asked: PauseReason | None = "stop" if self._attempt and self._attempt.stop_requested else None
         return max(_REASONS.index(own), _REASONS.index(asked))
 
-    def save_now(self, step: int, capture: Capture, *, final: bool = False) -> Future[CheckpointId]:
-        """Return once the state is copied. The future is done once the checkpoint is durable."""
+    def save_now(
+        self, step: int, capture: Capture, *, final: bool = False, blocked: float | None = None
+    ) -> Future[CheckpointId]:
+        """Return once the state is copied. The future is done once the checkpoint is durable.
+
+        `blocked` is how long the loop stood still, if it is in another process and does not wait for this call.
+        """
         if self._stop:
             self._stop.defer_signals()
         began, captured = time.perf_counter(), capture()
         pending, rows = self.writer.submit(step, captured, final, began), list(captured.log)
         pending.add_done_callback(lambda done: None if done.exception() else self._committed(rows))
         self.saved_step = step
+        if blocked is not None:
+            self.writer.stats.last_blocked_seconds = blocked
         self._cadence.saved(self.writer.stats)
         if self._attempt:
             self._attempt.count(saving_seconds=self.writer.stats.last_blocked_seconds)

@@ -50,6 +50,7 @@ class AttemptFailed(StepsafeError):
     """The process doing the work died or raised. A fresh one may succeed."""
 
     retryable = True
+    was_killed = False
 
 
 class StoreError(StepsafeError):

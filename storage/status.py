@@ -24,6 +24,7 @@ _FOLDER = "done"
 _NAME = re.compile(r"(.+)\.([0-9]{1,18})\.([0-9a-f]{16})")
 
 GOAL = "goal"
+INEXACT = "inexact"
 # A stream with this ending holds bulky model state for the stream without it, and counts no steps.
 SIDE_STREAM_SUFFIX = "-state"
 _VIEWS_OF_THE_WHOLE = ("index.jsonl", "contact-sheet")
@@ -152,6 +153,8 @@ class JobStatus:
     outputs: list[str]
     metrics: dict[str, float]
     manifest: str | None
+    inexact: list[str] = field(default_factory=list)
+    """For a command job, each time that it went on with a result that may differ, and why."""
 
     @property
     def preemptions(self) -> int:
@@ -213,6 +216,7 @@ def job_status(job: Job, with_outputs: bool = True) -> JobStatus:
         outputs=_outputs(job) if with_outputs else [],
         metrics=_metrics(*newest) if newest else {},
         manifest=newest[0].manifest_path(newest[1]) if newest else None,
+        inexact=(identity.kind == "command" and job.records.get_or_ignore(INEXACT)) or [],
     )
 
 

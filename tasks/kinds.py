@@ -44,6 +44,11 @@ _KINDS = {
         "stepsafe.tasks.training.job:run_training",
         preload=("stepsafe.tasks.training.child",),
     ),
+    "command": Kind(
+        "stepsafe.tasks.programs.job:plan_command",
+        "stepsafe.tasks.programs.job:run_command",
+        preload=("stepsafe.tasks.programs.child", "stepsafe.tasks.programs.keeper"),
+    ),
 }
 
 
@@ -124,7 +129,7 @@ def _summaries(job: Job) -> dict[str, bytes]:
 
         rows = (row for stream, done in done_batches(job).items() for row in batch_summary(job, stream, done))
         return {INDEX: index_lines(rows)}
-    if kind == "train":
+    if kind in ("train", "command"):
         from stepsafe.tasks.training.metrics import JsonLines, metric_lines
 
         return {JsonLines.title: metric_lines(CheckpointStore(job).log())}

@@ -11,6 +11,8 @@ from typing import Any
 from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.format.retention import Retention
 
+DEFAULT_OVERHEAD = 0.02
+
 _SECONDS_IN = {
     **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),

@@ -12,7 +12,7 @@ from stepsafe.storage.errors import BadInput
 _SCHEMA_FILE = "stepsafe.schema.json"
 
 
-def init(kind: Literal["generate", "train", "schema"], file: Path | None = None, /) -> None:
+def init(kind: Literal["generate", "train", "command", "schema"], file: Path | None = None, /) -> None:
     """Write a commented job file to start from, and beside it a JSON Schema that lets editors check it.
 
     Example: `stepsafe init train portraits.yaml`

@@ -39,6 +39,8 @@ def status(job: str, /, *, as_json: JsonFlag = False) -> None:
         output.show_json(found)
         return
     output.show(f"{found['url']} ({found['kind']}): {found['state']}, {_progress(found)}", style="bold")
+    for note in found["inexact"]:
+        output.show(note, style="yellow")
     _show_metrics(found["metrics"])
     if found["outputs"]:
         output.show(f"outputs: {len(found['outputs'])} in {found['url']}/outputs")

@@ -1,15 +1,15 @@
-"""`run` and `plan`."""
+"""`run`, `exec` and `plan`."""
 
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from stepsafe.cli.options import JsonFlag, Overrides, Store
+from stepsafe.cli.options import JsonFlag, Overrides, Store, Words
 from stepsafe.cli.output import show, show_json, show_table, tell
-from stepsafe.storage.errors import Paused
+from stepsafe.storage.errors import BadInput, Paused
 from stepsafe.tasks.process.child import starting_up
 from stepsafe.tasks.stopping import stopping_on_sigterm
 
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from stepsafe.tasks.specs.base import JobSpec
 
 _PLAN_ROWS = 20
+_STDOUT, _STDERR = 1, 2
 
 
 def run(
@@ -31,13 +32,35 @@ def run(
         file: The job file: YAML, TOML or JSON.
         direct: Run the same tasks without Prefect, which starts sooner.
     """
-    from stepsafe.cli.progress_bar import progress_bar
     from stepsafe.tasks.specs.job_file import load_job
 
-    spec = load_job(file, store, overrides)
+    _run(load_job(file, store, overrides), direct, as_json)
+
+
+def exec_(job: str, /, *command: Words, overrides: Overrides = (), as_json: JsonFlag = False) -> None:
+    """Run a training program as it is. Kill it and run this again: it ends with the bytes of one undisturbed run.
+
+    Example: `stepsafe exec runs/sft -- accelerate launch train.py --lr 1e-4`
+
+    Args:
+        job: The job's URL, STORE/NAME.
+        command: After `--`, the program and its arguments.
+    """
+    from stepsafe.tasks.specs.job_file import command_job
+
+    if not command:
+        raise BadInput("Give the job's URL, then `--`, then the command: `stepsafe exec runs/mine -- python train.py`.")
+    _run(command_job(job, command, overrides), True, as_json)
+
+
+def _run(spec: JobSpec, direct: bool, as_json: bool) -> None:
+    from stepsafe.cli.progress_bar import progress_bar
+
+    # Such a program has the terminal to itself: stdout is all its own, and it draws its own progress bar.
+    has_terminal = direct and spec.kind_name == "command"
     try:
-        with stopping_on_sigterm(), progress_bar(spec.name):
-            outcome = _run_directly(spec) if direct else _run_on_prefect(spec)
+        with stopping_on_sigterm(), nullcontext() if has_terminal else progress_bar(spec.name):
+            outcome = _run_directly(spec, _STDERR if as_json else _STDOUT) if direct else _run_on_prefect(spec)
     except (KeyboardInterrupt, Paused) as stop:
         pause = stop if isinstance(stop, Paused) else _interrupted(spec)
         if as_json:
@@ -46,6 +69,8 @@ def run(
     if as_json:
         tell(outcome.message)
         show_json({**_status(spec), "outputs_url": outcome.outputs_url})
+    elif has_terminal:
+        tell(outcome.message)
     else:
         show(outcome.message)
         if outcome.outputs_url not in outcome.message:
@@ -65,11 +90,12 @@ def _interrupted(spec: JobSpec) -> Paused:
     return Paused(f"Stopped with {step} steps saved. Run the same command to go on.", step, "signal")
 
 
-def _run_directly(spec: JobSpec) -> Outcome:
+def _run_directly(spec: JobSpec, terminal: int) -> Outcome:
     from stepsafe.tasks.kinds import kind_of
     from stepsafe.tasks.process.runner import DirectRunner
 
     with DirectRunner() as runner:
+        runner.terminal = terminal
         return kind_of(spec).run(spec, runner)
 
 

@@ -21,9 +21,9 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 from torch.optim.lr_scheduler import LRScheduler
 
-from stepsafe.tasks.agent.packing import map_state
-from stepsafe.tasks.agent.tensors import Digest, is_sharded
-from stepsafe.tasks.agent.values import (
+from .packing import map_state
+from .tensors import Digest, is_sharded
+from .values import (
     TORCHS_OWN,
     Catalogue,
     Decoder,

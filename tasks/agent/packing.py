@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from stepsafe.tasks.agent.tensors import PLAIN_TENSORS, has_values, inner_tensors, is_dense, is_sharded
-from stepsafe.tasks.agent.values import Catalogue, Decoder, Encoder, OutOfReach, class_name, loaded_class, package_of
+from .tensors import PLAIN_TENSORS, has_values, inner_tensors, is_dense, is_sharded
+from .values import Catalogue, Decoder, Encoder, OutOfReach, class_name, loaded_class, package_of
 
 PACKED = "$tensor"
 """The key that marks a packed tensor, and says of which kind it is."""

@@ -13,6 +13,7 @@ import torch
 Digest = Callable[[Any], Any]
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _WORDS_AT_ONCE = 1 << 20
+_SAMPLED_VALUES = 256
 
 
 def is_sharded(value: Any) -> bool:
@@ -102,3 +103,12 @@ def _weights(device: torch.device) -> torch.Tensor:
     return (torch.randint(1 << 62, (_WORDS_AT_ONCE,), generator=torch.Generator().manual_seed(0), device="cpu") | 1).to(
         device
     )
+
+
+def sampled(tensor: torch.Tensor, start: int = 0) -> int:
+    """A CRC of a few hundred evenly spaced values of a dense tensor. It costs the same at any size."""
+    if not tensor.numel():
+        return start
+    plain = torch.Tensor.as_subclass(tensor.detach(), torch.Tensor).resolve_conj().resolve_neg()
+    some = plain.reshape(-1)[:: (tensor.numel() // _SAMPLED_VALUES) | 1]  # odd, so as not to stay in one column
+    return zlib.crc32(some.to("cpu", copy=True).contiguous().view(torch.uint8).numpy().data, start)

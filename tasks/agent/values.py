@@ -14,16 +14,18 @@ import functools
 import io
 import pathlib
 import random
-import sys
 import types
 import zlib
-from collections.abc import Collection, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from stepsafe.tasks.agent.tensors import Digest, checksum, fill, has_values, is_dense, is_sharded
+from .ownership import is_own_module
+from .tensors import Digest, checksum, fill, has_values, is_dense, is_sharded
+
+T = TypeVar("T")
 
 DEEPEST = 12
 MOST_VALUES = 100_000
@@ -60,6 +62,11 @@ TORCHS_OWN = frozenset(
 
 class OutOfReach(Exception):
     """The value cannot be stored, or cannot be made again. The message says why."""
+
+
+def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
+    """`functools.cache`, typed so that it takes a class."""
+    return functools.cache(function)
 
 
 def generator_state(generator: Any) -> Any:
@@ -110,14 +117,6 @@ def loaded_class(name: str, base: type = object) -> Any:
     return found
 
 
-@functools.cache
-def is_installed(module: str) -> bool:
-    """Whether the module is part of Python or of a library, and not of the program."""
-    file = getattr(sys.modules.get(module), "__file__", None) or ""
-    top = module.partition(".")[0]
-    return top in sys.stdlib_module_names or top == "stepsafe" or "-packages" in file
-
-
 def is_shared_generator(value: Any) -> bool:
     """The global generators are seeded or stored by others, and the system's has no state."""
     shared = (torch.default_generator, vars(random)["_inst"], vars(np.random.mtrand)["_rand"])
@@ -126,13 +125,48 @@ def is_shared_generator(value: Any) -> bool:
     )
 
 
-def _fields(value: Any) -> dict[str, Any]:
-    found = dict(getattr(value, "__dict__", {}))
-    for kind in type(value).__mro__:
-        if "__slots__" in vars(kind):
-            slots = (name for name, slot in vars(kind).items() if isinstance(slot, types.MemberDescriptorType))
-            found |= {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return {name: field for name, field in found.items() if name not in TORCHS_OWN}
+def fields_of(value: Any) -> dict[str, Any]:
+    found = {name: field for name, field in getattr(value, "__dict__", {}).items() if name not in TORCHS_OWN}
+    return found | {name: getattr(value, name) for name in _slots(type(value)) if hasattr(value, name)}
+
+
+@per_class
+def _slots(kind: type) -> list[str]:
+    declared = (each for base in kind.__mro__ if "__slots__" in vars(base) for each in vars(base).items())
+    return [name for name, slot in declared if isinstance(slot, types.MemberDescriptorType)]
+
+
+def set_field(value: Any, name: str, field: Any) -> None:
+    """Past `__setattr__`, which a frozen class or a torch module would have a say in."""
+    if name in _slots(type(value)):
+        object.__setattr__(value, name, field)
+    else:
+        vars(value)[name] = field
+
+
+def is_only_fields(kind: type) -> bool:
+    """Whether its items and fields are all that there is to such an object, so that it can be made from them."""
+    native = next(each for each in kind.__mro__ if isinstance(vars(each).get("__new__"), types.BuiltinFunctionType))
+    return (native is object or native in _STANDARD) and not hasattr(kind, "__del__")
+
+
+def blank(kind: Any) -> Any:
+    """An object with no items or fields yet. No constructor of its class runs."""
+    value = next((each for each in _STANDARD if issubclass(kind, each)), object).__new__(kind)
+    if isinstance(value, torch.nn.Module):
+        torch.nn.Module.__init__(value)
+    return value
+
+
+def refill(container: Any, keys: list[Any] | None, items: list[Any]) -> None:
+    """Through the base class's methods, which a frozen subclass cannot refuse."""
+    base: Any = next(kind for kind in _CONTAINERS if isinstance(container, kind))
+    base.clear(container)
+    if keys is None:
+        (base.update if base is set else base.extend)(container, items)
+    else:
+        for key, item in zip(keys, items, strict=True):
+            base.__setitem__(container, key, item)
 
 
 class Catalogue:
@@ -174,12 +208,10 @@ class Catalogue:
         if kind in _STANDARD or str(kind.__module__).startswith(_OPEN_PARTS_OF_TORCH):
             return True
         package = package_of(kind)
-        return not is_installed(kind.__module__) or (package in self.packages and package not in ("torch", "stepsafe"))
+        return is_own_module(kind.__module__) or (package in self.packages and package not in ("torch", "stepsafe"))
 
     def can_make(self, kind: type) -> bool:
-        """Whether its items and fields are all that there is to such an object."""
-        native = next(each for each in kind.__mro__ if isinstance(vars(each).get("__new__"), types.BuiltinFunctionType))
-        return self.is_open(kind) and (native is object or native in _STANDARD) and not hasattr(kind, "__del__")
+        return self.is_open(kind) and is_only_fields(kind)
 
 
 def _memory(tensor: torch.Tensor) -> Any:
@@ -250,7 +282,7 @@ class Encoder:
         if kind is np.ndarray and value.dtype.kind in "biufcmMSU":
             return {"array": value}
         if issubclass(kind, GENERATORS):
-            return {} if is_shared_generator(value) else {"generator": generator_state(value), **_maker_of(value)}
+            return {} if is_shared_generator(value) else {"generator": generator_state(value), **maker_of(value)}
         if issubclass(kind, _CODE):
             return {}
         is_open = self._catalogue.is_open(kind)
@@ -262,7 +294,7 @@ class Encoder:
         contents = self._container(value, path, depth, is_new)
         if is_open:
             contents["fields"] = {
-                name: self._node(each, f"{path}.{name}", depth) for name, each in _fields(value).items()
+                name: self._node(each, f"{path}.{name}", depth) for name, each in fields_of(value).items()
             }
         return contents | ({"class": class_name(kind)} if is_new else {})
 
@@ -314,12 +346,14 @@ class Encoder:
             self.doubts[path] = f"is a {kind.__name__} of the library {package_of(kind)}, and has changed"
 
 
-def _maker_of(generator: Any) -> dict[str, str]:
+def maker_of(generator: Any) -> dict[str, str]:
     if isinstance(generator, torch.Generator):
         return {"of": "torch", "device": str(generator.device)}
     if isinstance(generator, random.Random):
         return {"of": "python"}
-    return {"of": "numpy" if isinstance(generator, np.random.Generator) else "legacy numpy"}
+    if isinstance(generator, np.random.Generator):
+        return {"of": "numpy", "bits": type(generator.bit_generator).__name__}
+    return {"of": "legacy numpy", "bits": type(generator._bit_generator).__name__}
 
 
 def fingerprint(node: Any, digest: Digest = zlib.crc32) -> Any:
@@ -375,13 +409,11 @@ class Decoder:
         if "array" in node:
             return np.empty_like(node["array"])
         if "generator" in node:
-            return _new_generator(node)
+            return new_generator(node)
         kind = self._class(node["class"])
         if not self._catalogue.can_make(kind):
             raise OutOfReach(f"is a {node['class']}, which cannot be made again")
-        value = next((each for each in _STANDARD if issubclass(kind, each)), object).__new__(kind)
-        if isinstance(value, torch.nn.Module):
-            torch.nn.Module.__init__(value)
+        value = blank(kind)
         if "maxlen" in node:
             collections.deque.__init__(value, (), node["maxlen"])
         if "factory" in node:
@@ -399,27 +431,14 @@ class Decoder:
         elif "generator" in node:
             set_generator_state(value, node["generator"])
         if "items" in node:
-            self._fill_container(value, node)
+            keys = list(map(self.decode, node["keys"])) if "keys" in node else None
+            refill(value, keys, list(map(self.decode, node["items"])))
         if "fields" in node:
             fields = {name: self.decode(field) for name, field in node["fields"].items()}
-            for name in _fields(value).keys() - fields.keys():
+            for name in fields_of(value).keys() - fields.keys():
                 object.__delattr__(value, name)
             for name, field in fields.items():
-                if isinstance(getattr(type(value), name, None), types.MemberDescriptorType):
-                    object.__setattr__(value, name, field)
-                else:
-                    vars(value)[name] = field
-
-    def _fill_container(self, value: Any, node: dict[str, Any]) -> None:
-        """Through the base class's methods, which a frozen subclass cannot refuse."""
-        base: Any = next(kind for kind in _CONTAINERS if isinstance(value, kind))
-        keys, items = (list(map(self.decode, node.get(part, ()))) for part in ("keys", "items"))
-        base.clear(value)
-        if "keys" in node:
-            for key, item in zip(keys, items, strict=True):
-                base.__setitem__(value, key, item)
-        else:
-            (base.update if base is set else base.extend)(value, items)
+                set_field(value, name, field)
 
 
 def _named(objects: Mapping[str, Any], name: str) -> Any:
@@ -438,11 +457,11 @@ def _fill_tensor(tensor: torch.Tensor, node: dict[str, Any]) -> None:
         tensor.requires_grad_(node["trained"])
 
 
-def _new_generator(node: dict[str, Any]) -> Any:
+def new_generator(node: dict[str, Any]) -> Any:
     if node["of"] == "torch":
         return torch.Generator(node["device"])
     if node["of"] == "python":
         return random.Random()
     kinds = {kind.__name__: kind for kind in np.random.BitGenerator.__subclasses__()}
-    bits = _named(kinds, node["generator"]["bit_generator"])()
+    bits = _named(kinds, node.get("bits") or node["generator"]["bit_generator"])()
     return np.random.Generator(bits) if node["of"] == "numpy" else np.random.RandomState(bits)

@@ -8,7 +8,7 @@ import signal
 import statistics
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, dataclass, field
@@ -21,10 +21,12 @@ from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status, progress_of
 from stepsafe.tasks.drill.faults import DAMAGE, FREEZE, SIGTERM, Fault, Trace, damage_newest, plan_faults
+from stepsafe.tasks.drill.programs import Result, Workspace
 from stepsafe.tasks.kinds import kind_of
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.specs.base import BudgetSpec, JobSpec
+from stepsafe.tasks.specs.command import CommandJob
 from stepsafe.tasks.specs.job_file import load_job
 from stepsafe.tasks.stopping import stopped_by_signal
 
@@ -40,10 +42,11 @@ logger = logging.getLogger(__name__)
 
 _FEWEST_STEPS = 4
 _FEWEST_SAVES = 10
-_NONDETERMINISTIC = (
+_UNSEEDED = (
     "something that the job's seed does not decide: a generator made without a seed, the clock, the order of a set "
-    "or of a folder listing, or GPU kernels (try resources.deterministic)"
+    "or of a folder listing, or GPU kernels"
 )
+_UNSEEN = "state that stepsafe cannot see: in a file, in C code, or in an object of another library"
 _UNTRACKED = "some state that lasts from step to step is not tracked: a counter, a moving average, or a data iterator"
 
 
@@ -205,39 +208,44 @@ def drill(
 
     `steps` stops every run after that many. Scratch jobs go in a temporary folder, or in a new one under `store`.
     """
+    return drill_job(lambda scratch: load_job(Path(file), scratch, overrides), kills, seed, steps, store)
+
+
+def drill_job(
+    load: Callable[[str], JobSpec], kills: int, seed: int, steps: int | None, store: str | None
+) -> DrillReport:
+    """`load` gets the store for the scratch jobs, and returns the job."""
     if kills < 1 or (steps is not None and steps < _FEWEST_STEPS):
         raise BadInput(f"A drill needs at least 1 kill and {_FEWEST_STEPS} steps. Raise --kills or --steps.")
     with ExitStack() as cleanup:
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="stepsafe-drill-")))
-        spec = load_job(Path(file), store or str(folder), overrides)
+        spec = load(store or str(folder))
         scratch = f"{spec.store.rstrip('/')}/drill-{os.urandom(4).hex()}"
         cleanup.callback(open_files(scratch).delete_tree, "")
 
-        def trial(label: str, interval: int | None = None) -> _Trial:
+        def trial(spec: JobSpec, label: str, interval: int | None = None) -> _Trial:
             return _Trial(_rehearsal(spec, f"{scratch}/{label}", interval), folder / label, steps, cleanup)
 
-        logger.info("Running %s undisturbed, twice.", spec.name)
-        reference = trial("first")
-        reference.run([])
-        report = reference.costs()
+        reference = (
+            _BareProgram(spec, trial, folder, steps, cleanup) if isinstance(spec, CommandJob) else _SameJob(spec, trial)
+        )
+        report = reference.first_run()
         if report.steps < _FEWEST_STEPS:
             raise BadInput(f"{spec.name} has {report.steps} steps, and a drill needs {_FEWEST_STEPS}. Give it more.")
-        again = trial("second")
-        again.run([])
-        if again.differs_from(reference, report):
-            report.verdict, report.causes = "nondeterministic", [_NONDETERMINISTIC]
+        if reference.varies(report):
+            report.verdict, report.causes = "nondeterministic", [reference.why_it_varies]
             return report
 
-        own = spec.model_dump()["checkpoint"]["every_steps"] or (1 if reference.generates else report.steps)
+        own = spec.model_dump()["checkpoint"]["every_steps"] or (1 if spec.kind_name == "generate" else report.steps)
         report.interval = min(own, max(1, report.steps // _FEWEST_SAVES))
-        disturbed = trial("disturbed", report.interval)
+        disturbed = trial(reference.fresh(), "disturbed", report.interval)
         try:
             disturbed.run(plan_faults(kills, seed, report.interval, report.steps), report.steps)
         except StepsafeError as error:
             report.differences.append(f"the job did not come back: {error}")
         report.faults = disturbed.struck
-        if report.differences or disturbed.differs_from(reference, report):
-            report.verdict, report.causes = "different", reference.suspects() or [_UNTRACKED]
+        if report.differences or reference.differs_from(disturbed, report):
+            report.verdict, report.causes = "different", reference.suspects()
         elif len(report.faults) < kills:
             logger.warning(
                 "The job ended after %d of %d faults. It needs more steps for more.", len(report.faults), kills
@@ -245,12 +253,94 @@ def drill(
         return report
 
 
+class _SameJob:
+    """The reference for a job of ours: that job, undisturbed."""
+
+    why_it_varies = f"{_UNSEEDED} (try resources.deterministic)"
+
+    def __init__(self, spec: JobSpec, trial: Callable[[JobSpec, str], _Trial]) -> None:
+        self._spec, self._trial = spec, trial
+        self._first = trial(spec, "first")
+
+    def first_run(self) -> DrillReport:
+        logger.info("Running %s undisturbed, twice.", self._spec.name)
+        self._first.run([])
+        return self._first.costs()
+
+    def varies(self, report: DrillReport) -> bool:
+        again = self._trial(self._spec, "second")
+        again.run([])
+        return self.differs_from(again, report)
+
+    def fresh(self) -> JobSpec:
+        return self._spec
+
+    def differs_from(self, trial: _Trial, report: DrillReport) -> bool:
+        return trial.differs_from(self._first, report)
+
+    def suspects(self) -> list[str]:
+        return self._first.suspects() or [_UNTRACKED]
+
+
+class _BareProgram:
+    """The reference for a command: the program with no protection."""
+
+    why_it_varies = f"{_UNSEEDED} (try torch.use_deterministic_algorithms)"
+
+    def __init__(
+        self,
+        spec: CommandJob,
+        trial: Callable[[JobSpec, str], _Trial],
+        folder: Path,
+        steps: int | None,
+        cleanup: ExitStack,
+    ) -> None:
+        self._workspace, self._trial, self._steps = Workspace(spec, folder), trial, steps
+        cleanup.callback(self._workspace.clear)
+
+    def first_run(self) -> DrillReport:
+        logger.info("Running the program bare, and then protected but undisturbed.")
+        self._bare = self._workspace.run_bare("bare", self._steps)
+        protected = self._trial(self._workspace.fresh("first"), "first")
+        protected.run([])
+        self._undisturbed = self._workspace.result("first")
+        return protected.costs()
+
+    def varies(self, report: DrillReport) -> bool:
+        """A second bare run is needed only to tell a program that varies from one that protection has changed."""
+        if not (self._undisturbed.first_step_unlike(self._bare) or self._files_unlike(self._undisturbed)):
+            return False
+        again = self._workspace.run_bare("again", self._steps)
+        for name in again.files_unlike(self._bare):  # it holds a time, perhaps
+            self._bare.files.pop(name, None)
+        report.first_step = again.first_step_unlike(self._bare)
+        report.first_names = ["the weights"] if report.first_step else []
+        return report.first_step is not None
+
+    def fresh(self) -> JobSpec:
+        return self._workspace.fresh("disturbed")
+
+    def _files_unlike(self, result: Result) -> list[str]:
+        """With `--steps`, the bare run ends inside a step, and so has written other files."""
+        return [] if self._steps else [name for name in result.files_unlike(self._bare) if name in self._bare.files]
+
+    def differs_from(self, _trial: _Trial, report: DrillReport) -> bool:
+        result = self._workspace.result("disturbed")
+        report.first_step = result.first_step_unlike(self._bare)
+        report.first_names = ["the weights"] if report.first_step else []
+        report.differences = [f"{name}: other bytes" for name in self._files_unlike(result)]
+        return bool(report.first_step or report.differences)
+
+    def suspects(self) -> list[str]:
+        return [_UNSEEN]
+
+
 def _rehearsal(spec: JobSpec, store: str, interval: int | None) -> JobSpec:
     """The same work in another place, with nothing that reaches outside it."""
     fields: dict[str, Any] = {**spec.model_dump(), "store": store, "retries": 0}
     if interval is not None:
         fields["checkpoint"] |= {"every_steps": interval, "every_seconds": None, "overhead": None}
-    if fields["kind"] == "train":
+    if fields["kind"] != "generate":
         fields["trackers"] = []
         fields["checkpoint"] |= {"mirror": None, "keep_last": 3}
     else:

@@ -40,7 +40,7 @@ def damage_newest(job: Job, instant: float) -> int:
     """Flip one bit that only the newest checkpoint needs. Returns the steps that this costs: 0 if it was not done."""
     checkpoints = select_stream(job)
     stream, history = checkpoints.stream(), checkpoints.history()
-    if not history or history[-1].final or (len(history) == 1 and job.require().kind == "train"):
+    if not history or history[-1].final or (len(history) == 1 and job.require().kind != "generate"):
         return 0
     newest = history[-1]
     own = [name for name in stream.manifest(newest).contents.files if name.startswith(newest.position.name)]

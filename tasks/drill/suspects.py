@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from stepsafe.tasks.agent.ownership import is_own_module
 from stepsafe.tasks.agent.values import (
     GENERATORS,
     Catalogue,
@@ -18,7 +19,6 @@ from stepsafe.tasks.agent.values import (
     OutOfReach,
     fingerprint,
     generator_state,
-    is_installed,
     is_shared_generator,
 )
 from stepsafe.tasks.training.data import Step
@@ -93,7 +93,7 @@ def _variables() -> dict[str, Any]:
     """The variables of the user's functions that are running now. Of two with one name, the innermost counts."""
     frame, found = inspect.currentframe(), dict[str, Any]()
     while frame := frame and frame.f_back:
-        if (module := str(frame.f_globals.get("__name__"))) != "__main__" and not is_installed(module):
+        if (module := str(frame.f_globals.get("__name__"))) != "__main__" and is_own_module(module):
             found = {**frame.f_globals, **frame.f_locals, **found}
     return {name: value for name, value in found.items() if not name.startswith("__")}
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import socket
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
@@ -14,6 +15,14 @@ Message = dict[str, Any]
 
 # How long a child may take to save once told to stop. Prefect's workers kill a flow after 30 s.
 GRACE_SECONDS = 25
+_LONGEST_SOCKET_FOLDER = 70
+
+
+def listen() -> tuple[socket.socket, str]:
+    """A Unix socket and its path, in a new folder that only this user can enter. The caller removes the folder."""
+    short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
+    address = os.path.join(tempfile.mkdtemp(prefix="stepsafe-", dir=None if short else "/tmp"), "socket")
+    return socket.create_server(address, family=socket.AF_UNIX), address
 
 
 class Channel:

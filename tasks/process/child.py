@@ -18,7 +18,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 from stepsafe.storage.errors import AttemptFailed, Paused, StepsafeError, Superseded
@@ -108,9 +108,13 @@ def _explained(error: BaseException) -> StepsafeError:
     return AttemptFailed(f"{type(error).__name__}: {error}{where}")
 
 
+def importing() -> AbstractContextManager[None]:
+    """Once torch is imported there may be tensors in cycles, and `starting_up` would keep those from being freed."""
+    return nullcontext() if "torch" in sys.modules else starting_up()
+
+
 def _imported(name: str) -> Any:
-    # Once torch is imported there may be tensors in cycles, and `starting_up` would keep those from being freed.
-    with nullcontext() if "torch" in sys.modules else starting_up():
+    with importing():
         return pkgutil.resolve_name(name)
 
 

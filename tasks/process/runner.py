@@ -65,6 +65,8 @@ class Runner(ABC):
         self.run_id = run_id
         self.environment = dict(environment or {})
         self.stopping = threading.Event()
+        self.terminal: int | None = None
+        """The file that a user's program may have as its stdout. With none, its output goes to the log."""
         self._supervisors: dict[str, Supervisor] = {}
         self._committed: dict[tuple[str, str | None], int] = {}
         self._lock = threading.RLock()
@@ -177,9 +179,11 @@ class Retries(Generic[T]):
         self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + 1
         if self.failures_in_a_row > self._retries:
             times = "once" if self.failures_in_a_row == 1 else f"{self.failures_in_a_row} times in a row"
-            raise RetriesSpent(
+            spent = RetriesSpent(
                 f"{self._name} failed {times} with no progress (retries: {self._retries}). Last error: {error}"
-            ) from error
+            )
+            spent.exit_status = error.exit_status
+            raise spent from error
         when = "now" if progressed else f"in {self._delay()} s (retry {self.failures_in_a_row} of {self._retries})"
         logger.warning("%s: %s. Trying again %s.", self._name, str(error).rstrip("."), when)
 

@@ -8,10 +8,8 @@ import queue
 import re
 import shutil
 import signal
-import socket
 import subprocess
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,14 +19,13 @@ from typing import Any, Self
 import psutil
 
 from stepsafe.storage.errors import AttemptFailed, StepsafeError
-from stepsafe.tasks.process.channel import GRACE_SECONDS, Channel, Message
+from stepsafe.tasks.process.channel import GRACE_SECONDS, Channel, Message, listen
 from stepsafe.tasks.process.child import main
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.stopping import stopped_by_signal
 
 # -P keeps the working folder off the path, so that nothing in a user's project shadows a library.
 _COMMAND = [sys.executable, "-P", "-u", "-c", f"import sys; from {main.__module__} import main; main(sys.argv[1])"]
-_LONGEST_SOCKET_FOLDER = 70
 _REDRAW_SECONDS = 10
 _LONGEST_LINE = 65536
 
@@ -42,7 +39,9 @@ LOOPBACK = "127.0.0.1"
 class ChildProcess:
     """With a launcher such as torchrun, `processes` ranks connect, and each gets every request."""
 
-    def __init__(self, environment: Mapping[str, str], processes: int, launcher: Sequence[str]) -> None:
+    def __init__(
+        self, environment: Mapping[str, str], processes: int, launcher: Sequence[str], output: int | None
+    ) -> None:
         self.events: queue.SimpleQueue[Message] = queue.SimpleQueue()
         self.exited = threading.Event()
         self._lock = threading.RLock()
@@ -51,19 +50,14 @@ class ChildProcess:
         self._processes = processes
         self._readers: list[threading.Thread] = []
 
-        short = len(tempfile.gettempdir()) <= _LONGEST_SOCKET_FOLDER
-        self._folder = tempfile.mkdtemp(prefix="stepsafe-", dir=None if short else "/tmp")
-        address = os.path.join(self._folder, "socket")
-        self._listener = socket.create_server(address, family=socket.AF_UNIX)
-        self._process = subprocess.Popen(
-            [*launcher, *_COMMAND, address],
-            env={**os.environ, **environment},
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-        )
+        self._listener, address = listen()
+        self._folder = os.path.dirname(address)
+        captured = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        streams: dict[str, Any] = captured if output is None else {"stdout": output}
+        self._process = subprocess.Popen([*launcher, *_COMMAND, address], env={**os.environ, **environment}, **streams)
         self._read_with(self._accept)
-        self._read_with(self._read_output)
+        if output is None:
+            self._read_with(self._read_output)
         threading.Thread(target=self._wait, daemon=True).start()
 
     def send(self, **message: Any) -> None:
@@ -163,6 +157,8 @@ class Supervisor:
     def __init__(
         self, environment: Mapping[str, str] | None = None, processes: int = 1, launcher: Sequence[str] = ()
     ) -> None:
+        self.output: int | None = None
+        """If set, the child has this process's terminal, and this file as its stdout. Else its output is logged."""
         self._environment = dict(environment or {})
         self._processes = processes
         self._launcher = launcher
@@ -184,7 +180,7 @@ class Supervisor:
             if self._interrupted:
                 raise stopped_by_signal()
             if self._child is None:
-                self._child = ChildProcess(self._environment, self._processes, self._launcher)
+                self._child = ChildProcess(self._environment, self._processes, self._launcher, self.output)
                 self._deadline, self._last_output = None, ""
             for name in preload:
                 self._child.send(type="preload", name=name)

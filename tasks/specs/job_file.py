@@ -45,7 +45,11 @@ _LONG_TOML_KEY = re.compile(
 
 S = TypeVar("S", bound=BaseModel)
 
-KINDS = {"generate": "stepsafe.tasks.specs.generate:GenerateJob", "train": "stepsafe.tasks.specs.train:TrainJob"}
+KINDS = {
+    "generate": "stepsafe.tasks.specs.generate:GenerateJob",
+    "train": "stepsafe.tasks.specs.train:TrainJob",
+    "command": "stepsafe.tasks.specs.command:CommandJob",
+}
 
 _MOST_PROBLEMS = 5
 _EXPECTED = {"string_type": "text is needed here, so put it in quotes", "model_type": "keys and values are needed here"}
@@ -146,7 +150,8 @@ def _check_nodes(root: Node) -> dict[KeyPath, int]:
         if isinstance(node, ScalarNode):
             characters += len(node.value)
             # Dates and numbers such as 007 stay as they were typed. A field that wants a number converts them.
-            if tag in ("timestamp", "value") or re.fullmatch(r"0\d+", node.value):
+            is_word = len(path) == 2 and path[0] in ("command", "environment")  # a program gets 1e-4, and not 0.0001
+            if is_word or tag in ("timestamp", "value") or re.fullmatch(r"0\d+", node.value):
                 node.tag = f"{_YAML_TAG}str"
         else:
             children = _keyed(node, path, lines) if isinstance(node, MappingNode) else enumerate(node.value)
@@ -262,6 +267,15 @@ def load_job(file: str | Path, store: str | None = None, overrides: Sequence[str
     return spec
 
 
+def command_job(url: str, words: Sequence[str], overrides: Sequence[str] = ()) -> JobSpec:
+    """The job of `stepsafe exec`, which has no file. It runs in the working folder."""
+    store, _, name = _given_store(url, "JOB").rstrip("/").rpartition("/")
+    store = f"{store}/" if not store or store.endswith(":/") else store
+    values = {"kind": "command", "name": name, "store": store, "command": list(words)}
+    given = {apply_override(values, override)[0] for override in overrides}
+    return validate(spec_class("command"), values, place=lambda keys: "--set" if given.intersection(keys[:1]) else "")
+
+
 def _has_begun(spec: JobSpec) -> bool:
     stored = Job(spec.url).check(spec.kind_name, spec.definition())
     return stored is not None and stored.kind == spec.kind_name
@@ -286,7 +300,7 @@ def _spec_of(document: Document, path: Path, store: str | None, overrides: Seque
 
     kind = values["kind"] = str(values.get("kind") or "").strip().lower()
     if kind not in KINDS:
-        raise BadInput(f'{place(("kind",))}: kind must be "generate" or "train".{suggestion(kind, KINDS)}')
+        raise BadInput(f'{place(("kind",))}: kind must be "generate", "train" or "command".{suggestion(kind, KINDS)}')
     if values.get("store") is None:
         values["store"] = _given_store(default_store(), "STEPSAFE_STORE")
     return validate(spec_class(kind), values, folder=path.absolute().parent, place=place)
@@ -311,7 +325,8 @@ def apply_override(values: dict[str, Any], override: str) -> KeyPath:
             raise BadInput(f"--set {name}: {'.'.join(keys[:depth])} has no keys under it. Set it as a whole.")
         section[key] = dict(section.get(key) or {})
         section = section[key]
-    section[keys[-1]] = _override_value(name, text.strip())
+    is_variable = len(keys) == 2 and keys[0] == "environment"
+    section[keys[-1]] = text if is_variable else _override_value(name, text.strip())
     return keys
 
 

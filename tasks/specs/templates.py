@@ -23,6 +23,7 @@ _STARTERS: dict[str, dict[str, Any]] = {
         "batch_size": 4,
     },
     "train": {"recipe": "diffusion", "parameters": {"data": "./images", "total_steps": 10_000}},
+    "command": {"command": "python train.py"},
 }
 
 

@@ -26,6 +26,9 @@ from stepsafe.tasks.specs.base import (
 )
 
 Model = Annotated[str, AfterValidator(resolve_location)]
+Trackers = Annotated[
+    list[Annotated[Literal["tensorboard", "wandb"], BeforeValidator(as_keyword)]], BeforeValidator(as_list)
+]
 
 _FREE_IN_USERS_RECIPES = ("total_steps", "workers")
 
@@ -212,9 +215,7 @@ class TrainJob(JobSpec):
     )
     checkpoint: TrainCheckpoints = Field(default_factory=TrainCheckpoints, description="When to save, what to keep.")
     resources: TrainResources = Field(default_factory=TrainResources, description="Where the work runs.")
-    trackers: Annotated[
-        list[Annotated[Literal["tensorboard", "wandb"], BeforeValidator(as_keyword)]], BeforeValidator(as_list)
-    ] = Field(default_factory=list, description="Where committed metrics also go.")
+    trackers: Trackers = Field(default_factory=list, description="Where committed metrics also go.")
     mapping: dict[str, str] = Field(
         default_factory=dict, description="To go on from an imported checkpoint: its keys, each with a tracked name."
     )

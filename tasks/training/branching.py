@@ -69,7 +69,8 @@ def fork(source: Job, step: int | None, target: Job, overrides: Sequence[str] = 
 
 def rewind(job: Job, step: int) -> None:
     """Commit that step again as the newest. Later checkpoints and their metrics leave the history."""
-    _training_job(job)
+    if job.require().kind != "command":
+        _training_job(job)
     checkpoint, rows = _read(CheckpointStore(job), step)
     _commit(job, checkpoint, rows, in_place=True)
 
@@ -77,6 +78,10 @@ def rewind(job: Job, step: int) -> None:
 def _training_job(job: Job) -> Identity:
     identity = job.require()
     if identity.kind != "train":
+        if identity.kind == "command":
+            raise BadInput(
+                f"{job.url} runs a program, whose checkpoints fit no other command. It can be rewound, but not forked."
+            )
         advice = " Train it for a step first." if identity.kind == "import" else ""
         raise BadInput(f'{job.url} is a job of kind "{identity.kind}". Only training can be forked or rewound.{advice}')
     return identity
@@ -120,7 +125,8 @@ def _commit(job: Job, checkpoint: Checkpoint, rows: list[Row], in_place: bool = 
 def _conclude(job: Job, attempt: Attempt, step: int, rows: list[Row]) -> None:
     """Bring the goal and the views level with the checkpoint just committed, and leave the job paused."""
     checkpoints = CheckpointStore(job)
-    set_goal(job, RunMetadata.of(checkpoints.manifest(checkpoints.history()[-1]).metadata).total_steps or None)
+    metadata = checkpoints.manifest(checkpoints.history()[-1]).metadata
+    set_goal(job, RunMetadata.of(metadata).total_steps or metadata.get("program", {}).get("total_steps"))
     Trackers(job, rows).close()
     attempt.end(Paused("", step, "stop"))
 

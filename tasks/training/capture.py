@@ -20,7 +20,7 @@ from stepsafe.tasks.agent.packing import pack
 from stepsafe.tasks.training.data import Feed
 from stepsafe.tasks.training.extras import EXTRAS
 from stepsafe.tasks.training.members import OptimizerMember
-from stepsafe.tasks.training.metrics import MetricLog, merge_ranks
+from stepsafe.tasks.training.metrics import MetricLog, Scores, merge_ranks
 from stepsafe.tasks.training.rank_state import RankState
 from stepsafe.tasks.training.resume import DATA, PARAMETERS, ResumePoint, RunMetadata
 from stepsafe.tasks.training.tracked import Tracked, non_finite_weights
@@ -50,8 +50,7 @@ class Capturer:
     def begin(self, point: ResumePoint | None, described: RunMetadata, feed: Feed | None) -> None:
         """Call once the job is claimed, before the first step."""
         self._feed = feed
-        self._scored_step = point.entry.step if point else 0
-        self._latest_metrics = dict(point.manifest.metrics) if point else {}
+        self._scores = Scores(self._retention, *((point.entry.step, point.manifest.metrics) if point else (0, {})))
         self._described = asdict(described)
         earlier = point.manifest.metadata.get("trainable", {}) if point and not point.described.forked else {}
         self._trainable: dict[str, dict[str, None]] = {name: dict.fromkeys(keys) for name, keys in earlier.items()}
@@ -82,11 +81,7 @@ class Capturer:
 
     def wants_save(self, step: int) -> bool:
         """True if the step published a file, logged an evaluation for `keep_best`, or is a multiple of `keep_every`."""
-        best, every, evaluated = self._retention.keep_best, self._retention.keep_every, False
-        if best and self.log.has(step, best.metric):
-            # A metric that is logged at every step is no evaluation.
-            evaluated, self._scored_step = step > self._scored_step + 1, step
-        return evaluated or bool(self.views) or bool(every and step % every == 0)
+        return self._scores.want_save(step, self.log.names_at(step)) or bool(self.views)
 
     def capture(self, step: int) -> Captured:
         state, weights = self._state()
@@ -105,7 +100,7 @@ class Capturer:
             state[DATA] = self._feed.state()
         rows = merge_ranks(logged)
         views, self.views = self.views, {}
-        return Captured(state, self._metrics(step, rows), metadata, rows, frozen, views)
+        return Captured(state, self._scores.of(step, rows), metadata, rows, frozen, views)
 
     def _state(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         """The state with its extras, and every weight by name."""
@@ -137,14 +132,6 @@ class Capturer:
                 "Build such an object before the loop, or keep its state in one that you track.",
                 some_lines([f"{name} {reason}" for name, reason in new.items()]),
             )
-
-    def _metrics(self, step: int, rows: list[Row]) -> dict[str, float]:
-        """The latest value of each. A checkpoint competes for `keep_best` only with a score of its own step."""
-        for row in rows:
-            self._latest_metrics |= {key: v for key, v in row.items() if key != "step" and isinstance(v, int | float)}
-        best = self._retention.keep_best
-        scored = best is None or any(row["step"] == step and best.metric in row for row in rows[-1:])
-        return {key: float(v) for key, v in self._latest_metrics.items() if scored or (best and key != best.metric)}
 
     def _refuse_non_finite(self, step: int, by_rank: Iterable[list[str]]) -> None:
         if not (names := dict.fromkeys(name for names in by_rank for name in names)):

@@ -11,14 +11,16 @@ import numbers
 import os
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 import torch
 
+from stepsafe.storage.attempts import Attempt
 from stepsafe.storage.errors import BadInput, StoreError, suggestion
 from stepsafe.storage.format.history import CheckpointId
+from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.stream import Row
@@ -55,8 +57,8 @@ class MetricLog:
         if len(self._unread) >= _MOST_UNREAD:
             self._read()
 
-    def has(self, step: int, name: str) -> bool:
-        return name in self._rows.get(step, ())
+    def names_at(self, step: int) -> Container[str]:
+        return self._rows.get(step, ())
 
     def forget(self) -> None:
         self._rows, self._unread = {}, []
@@ -104,6 +106,29 @@ def _mean(values: list[Any]) -> Any:
     if len(set(values)) == 1 or not all(isinstance(value, numbers.Real) for value in values):
         return values[0]
     return sum(values) / len(values)
+
+
+class Scores:
+    """The metrics of each checkpoint, and the saves that retention asks for. `step` and `latest` are as restored."""
+
+    def __init__(self, retention: Retention, step: int, latest: Mapping[str, float]) -> None:
+        self._retention, self._scored_step, self._latest = retention, step, dict(latest)
+
+    def want_save(self, step: int, logged: Container[str], steps: int = 1) -> bool:
+        """True if the last `steps` logged an evaluation for `keep_best`, or ended at a multiple of `keep_every`."""
+        best, every, evaluated = self._retention.keep_best, self._retention.keep_every, False
+        if best and best.metric in logged:
+            # A metric that is logged at every step is no evaluation.
+            evaluated, self._scored_step = step > self._scored_step + steps, step
+        return evaluated or bool(every and step % every == 0)
+
+    def of(self, step: int, rows: list[Row]) -> dict[str, float]:
+        """The latest value of each. A checkpoint competes for `keep_best` only with a score of its own step."""
+        for row in rows:
+            self._latest |= {key: v for key, v in row.items() if key != "step" and isinstance(v, int | float)}
+        best = self._retention.keep_best
+        scored = best is None or any(row["step"] == step and best.metric in row for row in rows[-1:])
+        return {key: float(v) for key, v in self._latest.items() if scored or (best and key != best.metric)}
 
 
 class Tracker:
@@ -336,3 +361,10 @@ class TrainingViews:
             with suppress(StoreError):
                 self.open(final)
                 self.finish()
+
+
+@contextmanager
+def attempt_with(views: TrainingViews, job: Job, details: dict[str, Any]) -> Iterator[Attempt]:
+    """The trackers get their last rows before the attempt's ending is recorded."""
+    with Attempt.begin(job, details=details) as attempt, closing(views):
+        yield attempt

@@ -7,14 +7,14 @@ import os
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from stepsafe.storage.attempts import Attempt, record_early_failure, set_goal
+from stepsafe.storage.attempts import record_early_failure, set_goal
 from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput, PauseReason, paused
@@ -23,6 +23,7 @@ from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.mirror import restore_if_lost
 from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.devices import deterministic_kernels, keep_accelerator
+from stepsafe.tasks.options import DEFAULT_OVERHEAD
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.rng import capture_generators, derive_seed, restore_generators, seed_generators
 from stepsafe.tasks.specs.base import BudgetSpec
@@ -32,13 +33,12 @@ from stepsafe.tasks.stopping import Limits, Stopper, limits_for
 from stepsafe.tasks.training import endings, parallel
 from stepsafe.tasks.training.capture import Capturer
 from stepsafe.tasks.training.data import Batching, Feed, Step, open_feed, whole_number
-from stepsafe.tasks.training.metrics import TrainingViews
+from stepsafe.tasks.training.metrics import TrainingViews, attempt_with
 from stepsafe.tasks.training.resume import BATCHES, Restorer, RunMetadata, require_import
 from stepsafe.tasks.training.tracked import Selector, Tracked
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_OVERHEAD = 0.02
 _DATA_PARTS = "data parts"
 
 _open: list[Run] = []
@@ -173,7 +173,7 @@ class Run:
             cadence=self._saving.cadence(default=Cadence(overhead=DEFAULT_OVERHEAD)),
             retention=self._saving.retention,
             stop=self._stopper,
-            attempt=partial(_attempt, self.job, self._details, self._views),
+            attempt=partial(attempt_with, self._views, self.job, self._details),
             on_commit=self._views.committed,
             mirror=self._saving.mirror,
             max_staging_bytes=self._saving.max_staging_bytes,
@@ -402,10 +402,3 @@ class Run:
         if self._in_step and self.rank == 0:
             kept = earlier in self._checkpointer.checkpoints.steps()
             endings.warn_of_early_finish(self.url, self._completed, earlier if kept else None)
-
-
-@contextmanager
-def _attempt(job: Job, details: dict[str, Any], views: TrainingViews) -> Iterator[Attempt]:
-    """The trackers get their last rows before the attempt's ending is recorded."""
-    with Attempt.begin(job, details=details) as attempt, closing(views):
-        yield attempt

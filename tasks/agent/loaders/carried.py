@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from stepsafe.tasks.agent.values import GENERATORS
+from ..values import GENERATORS
 
 Path = tuple[Any, ...]
 """The attribute names, keys and indices that lead to a value."""
@@ -77,14 +77,14 @@ def _get(owner: Any, key: Any) -> Any:
     return owner[key] if isinstance(owner, dict | list | tuple) else getattr(owner, key)
 
 
-def _find(root: Any, path: Path) -> Any:
+def find(root: Any, path: Path) -> Any:
     with suppress(*_UNREACHABLE):
         return functools.reduce(_get, path, root)
     return None
 
 
 def _put(root: Any, path: Path, value: Any) -> None:
-    owner = _find(root, path[:-1])
+    owner = find(root, path[:-1])
     with suppress(*_UNREACHABLE):
         if isinstance(owner, dict | list):
             owner[path[-1]] = value
@@ -104,7 +104,7 @@ def generator_states(root: Any, paths: Iterable[Path]) -> dict[Path, Any]:
     """Each state is a pair of the generator's kind and its numbers."""
     states: dict[Path, Any] = {}
     for path in paths:
-        value = _find(root, path)
+        value = find(root, path)
         if isinstance(value, torch.Generator):
             states[path] = "torch", value.get_state().numpy()
         elif isinstance(value, np.random.Generator):
@@ -120,7 +120,7 @@ def generator_states(root: Any, paths: Iterable[Path]) -> dict[Path, Any]:
 def set_generator_states(root: Any, states: Mapping[Path, Any]) -> None:
     """A generator that its owner only makes at first use is made here."""
     for path, (kind, state) in states.items():
-        value = _find(root, path)
+        value = find(root, path)
         if kind == "torch":
             value = value or torch.Generator()
             value.set_state(torch.tensor(state))
@@ -174,7 +174,7 @@ class Attributes:
         """Containers and arrays are filled in place, since the program may hold them too."""
         self._changed |= set(captured)
         for path, packed in captured.items():
-            old, new = _find(self._root, path), json.loads(packed) if isinstance(packed, bytes) else _copy(packed)
+            old, new = find(self._root, path), json.loads(packed) if isinstance(packed, bytes) else _copy(packed)
             if type(old) is not type(new):
                 _put(self._root, path, new)
             elif _is_array(new) and (old.shape, old.dtype) == (new.shape, new.dtype):
@@ -190,7 +190,7 @@ class Attributes:
         for path in paths:
             if path not in self._built:
                 with suppress(*_UNREACHABLE):
-                    delattr(_find(self._root, path[:-1]), path[-1])
+                    delattr(find(self._root, path[:-1]), path[-1])
 
 
 def is_from_datasets(value: Any) -> bool:

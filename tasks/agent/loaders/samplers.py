@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from stepsafe.tasks.agent.loaders.carried import (
+from .carried import (
     Attributes,
     checksum,
     generator_paths,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from stepsafe.tasks.agent.loaders.carried import (
+from .carried import (
     Attributes,
     checksum,
     generator_paths,
@@ -17,7 +17,7 @@ from stepsafe.tasks.agent.loaders.carried import (
     set_generator_states,
     walk,
 )
-from stepsafe.tasks.agent.loaders.samplers import Seed, is_stateful, set_epoch
+from .samplers import Seed, is_stateful, set_epoch
 
 CHECKED_SAMPLES = 16
 """A resume compares this many of the epoch's first samples with those that the earlier attempt read."""

@@ -13,9 +13,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from stepsafe.tasks.agent.loaders.carried import Path, generator_paths, generator_states, set_generator_states
-from stepsafe.tasks.agent.loaders.samplers import Seed, set_epoch
-from stepsafe.tasks.agent.loaders.streams import StreamPosition
+from .carried import Path, generator_paths, generator_states, set_generator_states
+from .samplers import Seed, set_epoch
+from .streams import StreamPosition
 
 Request = tuple[Any, ...]
 """The name of a reader's method, then its arguments. An empty request only passes the turn to the next worker."""

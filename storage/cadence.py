@@ -48,7 +48,7 @@ class Cadence:
         self._saved_at = self._stepped_at = clock()
 
     def due(self, step: int, steps: int = 1, busy: bool = False) -> bool:
-        """Call after `steps` more are done, with the number completed. While `busy` with a save, time makes none due."""
+        """Call with the number of steps completed, of which `steps` are new. While `busy` saving, time is no reason."""
         now = self._clock()
         step_seconds, self._stepped_at = now - self._stepped_at, now
         unsaved = now - self._saved_at

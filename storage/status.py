@@ -24,7 +24,8 @@ _FOLDER = "done"
 _NAME = re.compile(r"(.+)\.([0-9]{1,18})\.([0-9a-f]{16})")
 
 GOAL = "goal"
-INEXACT = "inexact"
+INEXACT, CHECKSUMS = "inexact", "step-checksums"
+"""Records of a command job."""
 # A stream with this ending holds bulky model state for the stream without it, and counts no steps.
 SIDE_STREAM_SUFFIX = "-state"
 _VIEWS_OF_THE_WHOLE = ("index.jsonl", "contact-sheet")

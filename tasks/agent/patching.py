@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 Hook = Callable[..., Any]
+
+TRIED = {"torch": ((2, 6), 2), "transformers": ((4, 54), 5), "lightning": ((2, 4), 2)}
+"""Each library's oldest version, and its newest major one."""
 
 
 def around(owner: Any, name: str) -> Callable[[Hook], Hook]:
@@ -49,4 +53,17 @@ def unknown_version(library: str, lacks: Iterable[str]) -> str:
     return (
         f"stepsafe does not know the insides of {library} {version}, which lack what it hooks: {', '.join(lacks)}. "
         "Use a version that docs/programs.md lists, or a loop of your own with stepsafe.Run."
+    )
+
+
+def untried_version(library: str) -> str | None:
+    """A name can stay while its meaning moves, so a version outside the tried ones gets a warning."""
+    package = library.partition(".")[0].removeprefix("pytorch_")
+    (oldest, newest_major), version = TRIED[package], str(sys.modules[library].__version__)
+    numbers = tuple(map(int, re.findall(r"\d+", version)[:2]))
+    if oldest <= numbers < (newest_major + 1,):
+        return None
+    return (
+        f"stepsafe knows {package} from {oldest[0]}.{oldest[1]} to {newest_major}.x, and this is {version}. Its hooks "
+        "are there, but may mean something else. Check with `stepsafe drill` that a resume is exact."
     )

@@ -18,14 +18,14 @@ from typing import Any, NoReturn
 
 import torch
 
-from . import witness
+from . import buckets, witness
 from .generators import global_generators, set_state, set_states, states_of
 from .link import Link, flush_output, rank_and_count
 from .loaders import held, hooks
 from .loaders.carried import find
 from .loaders.cursors import Cursor
 from .loaders.passes import Pass, WayBack, describe
-from .patching import unknown_version
+from .patching import unknown_version, untried_version
 from .shared import SharedMemory
 from .state import variables
 from .state.graph import Scopes
@@ -47,6 +47,7 @@ SEVERAL_MACHINES = (
 )
 
 _handover = Handover()
+os.register_at_fork(after_in_child=_handover.__init__)  # type: ignore[misc]  # a forked rank needs its own memory
 
 
 @dataclass
@@ -91,10 +92,10 @@ class Phase:
         if int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) < ranks:
             self.link.refuse(SEVERAL_MACHINES)
         self.require("torch", hooks.missing_hooks())
-        described: Message = {"settings": settings or {}, "conditions": witness.conditions(), "total": total}
-        described["sources"] = witness.sources()
-        reply = self.link.ask("open", phase=self.name, rank=rank, ranks=ranks, **described)
-        self.step, self._wants_checksums, self._is_open = reply["step"], reply["checksums"], True
+        described = {"phase": self.name, "ranks": ranks, "total_steps": total, "settings": settings or {}}
+        about = {"conditions": witness.conditions(), "sources": witness.sources()}
+        reply = self.link.ask("open", rank=rank, described=described | about)
+        self.step, self._wants_checksums, self._is_open = reply["step"], True, True
         self._release_sigterm = self.link.catch_sigterm(takes_sigterm or self.link.owns_process)
         if FILE in reply:
             self._tensors = SharedMemory(reply[FILE]).tensors(reply["slots"])
@@ -107,12 +108,14 @@ class Phase:
     def require(self, library: str, lacks: Sequence[str]) -> None:
         if lacks:
             self.link.refuse(unknown_version(library, lacks))
+        if warning := untried_version(library):
+            self.link.warn(warning)
 
     def close(self) -> None:
         """Call however the phase has ended."""
         self._release_sigterm()
         if self._is_open:
-            self._is_open = False
+            self._is_open, Phase.awaiting_first_save = False, None
             self.link.ask("close", signalled=self.link.signalled)
 
     def save_opening(self, view: View) -> None:
@@ -146,7 +149,7 @@ class Phase:
             step=self.step,
             steps=steps,
             ended=ended,
-            checksums=witness.checksums(self._wants_checksums and not ended),
+            checksums=witness.checksums(self._wants_checksums and steps > 0 and not ended),
             logged=witness.log.end_step(self.step),
             signalled=self.link.signalled,
         )
@@ -258,6 +261,8 @@ class Phase:
         in_use += go_back()
         hooks.wake(document["resting"], lambda index: objects.get(document["resting_loaders"][index]), in_use, self.way)
         self.way.check_that_none_is_held()
+        for each in objects.values():
+            buckets.put_in_order(each)
         # Going back has run the program's code and drawn random numbers, so restore once more.
         made = {number: iterator for number, iterator in iterators.items() if iterator is not None}
         self._check_data_and_generators(self._restore(view, self._placeholder, made))
@@ -297,7 +302,7 @@ class Phase:
 
 
 class Placeholder:
-    """Takes the place of an object that the loop made, and that could not be stored. It is harmless until it is used."""
+    """Takes the place of an object that the loop made and that could not be stored. It is harmless until used."""
 
     __slots__ = ("_kind", "_link")
 

@@ -51,7 +51,7 @@ class _Protection:
             options["mirror"] = os.fspath(mirror)
         self._budget, self._budget_id = validate(BudgetSpec, budget).options(), uuid.uuid4().hex
         saving = validate(TrainCheckpoints, options).options()
-        self._options = Options(saving, Limits(), trackers, allow_inexact, "pass allow_inexact=True")
+        self._options = Options(saving, Limits(), trackers, None if allow_inexact else "pass allow_inexact=True")
         self._job_arguments = Job(url, storage_options).url, storage_options
         self._definition = {"callback": type(self).__name__, "config": config, "seed": seed}
         self.opened: collections.Counter[str] = collections.Counter()
@@ -93,7 +93,6 @@ class _Protection:
             restore_if_lost(job, mirror)
         identity = job.identify(KIND, self._definition)
         keeper = Keeper(job, replace(self._options, limits=limits_for(job, self._budget, self._budget_id)))
-        keeper.begin()
         with keeper, Server(identity.id) as server:
             server.keeper.set_result(keeper)
             try:

@@ -11,7 +11,7 @@ from stepsafe.storage.errors import paused
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.process.child import importing
-from stepsafe.tasks.programs.identity import NamedFiles, identify
+from stepsafe.tasks.programs.identity import HOW_TO_ALLOW, NamedFiles, identify
 from stepsafe.tasks.programs.program import Program, failure
 from stepsafe.tasks.programs.server import Server
 from stepsafe.tasks.specs.command import CommandJob
@@ -36,29 +36,33 @@ def run(document: dict[str, Any], run_id: str) -> None:
     limits, files = limits_for(job, spec.budget.options(), run_id), NamedFiles(job, spec)
     if limits.reached(0):
         raise paused(job.url, committed_steps(job), "budget")
-    with Server(identity.id) as server:
-        program = Program.protected(spec, server.address, identity.id)
-        with program:
-            with importing():  # torch takes seconds, which the program meanwhile spends on its own imports
-                from stepsafe.tasks.programs.keeper import Keeper, Options, ReadAgain
+    with Server(identity.id) as server, Program.protected(spec, server.address, identity.id) as program:
+        with importing():  # torch takes seconds, which the program meanwhile spends on its own imports
+            import torch
 
-            keeper = Keeper(job, Options(spec.checkpoint.options(), limits, spec.trackers, spec.allow_inexact), files)
+            from stepsafe.tasks.programs.exactness import ReadAgain
+            from stepsafe.tasks.programs.keeper import Keeper, Options
+
+        torch.set_num_threads(1)  # the cores are the program's
+        options = Options(
+            spec.checkpoint.options(), limits, spec.trackers, None if spec.allow_inexact else HOW_TO_ALLOW
+        )
+        try:
+            keeper = Keeper(job, options, files)
+        except Exception as error:
+            record_early_failure(job, error)
+            raise
+        with keeper:
+            server.keeper.set_result(keeper)
             try:
-                keeper.begin()
-            except Exception as error:
-                record_early_failure(job, error)
-                raise
-            with keeper:
-                server.keeper.set_result(keeper)
-                try:
-                    _supervise(program, keeper, server, files)
-                except ReadAgain as reason:
-                    logger.warning("%s", reason)
-                    keeper.start_over()
-                    server.start_over()
-                    _supervise(Program.protected(spec, server.address, identity.id), keeper, server, files)
-                server.release_processes()
-                keeper.finish()
+                _supervise(program, keeper, server, files)
+            except ReadAgain as reason:
+                logger.warning("%s", reason)
+                server.start_over()
+                keeper.start_over()
+                _supervise(Program.protected(spec, server.address, identity.id), keeper, server, files)
+            server.release_processes()
+            keeper.finish()
 
 
 def _supervise(program: Program, keeper: Keeper, server: Server, files: NamedFiles) -> None:

@@ -8,19 +8,21 @@ import logging
 import os
 import re
 import shlex
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stepsafe.storage.errors import JobChanged, some_lines
+from stepsafe.storage.errors import JobChanged, some, some_lines
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.status import committed_steps, read_attempts
+from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks.specs.command import CommandJob
 
 logger = logging.getLogger(__name__)
 
 KIND = "command"
+HOW_TO_ALLOW = "add `--set allow_inexact=true`"
 
 _CONFIGURATIONS = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet", ".args")
 _OUTPUT_OPTIONS = re.compile("out|log|save|result|metric|history|report")
@@ -75,6 +77,7 @@ class NamedFiles:
         self._paths = {word: path for word, path in _named_files(spec) if word not in self._written}
         self._stamps = {word: _stamp(path) for word, path in self._paths.items()}
         self.hashes = {word: _hash(path) for word, path in self._paths.items()}
+        self.changed_configurations = self._compare(spec) if self.hashes else []
 
     def notice_writes(self) -> None:
         """Call now and then while the program runs."""
@@ -86,13 +89,20 @@ class NamedFiles:
                 if word.endswith(_CONFIGURATIONS):
                     logger.warning("%s changed while the program ran. It is taken for the program's own output.", word)
 
-    def changed_configurations(self, earlier: Mapping[str, str]) -> list[str]:
+    def _compare(self, spec: CommandJob) -> list[str]:
         """Other files that have changed get a warning. If they are data, the checks of the batches will notice."""
+        stream = CheckpointStore(self._job).stream()
+        earlier = stream.newest(lambda entry: stream.manifest(entry).metadata["program"]["files"]) or {}
         changed = [word for word, now in self.hashes.items() if earlier.get(word, now) != now]
-        for word in changed:
-            if not word.endswith(_CONFIGURATIONS):
-                logger.warning("%s has changed since the checkpoint. Going on with the new one.", word)
-        return [word for word in changed if word.endswith(_CONFIGURATIONS)]
+        configurations = [word for word in changed if word.endswith(_CONFIGURATIONS)]
+        if configurations and not spec.allow_inexact:
+            raise JobChanged(
+                f"{some(configurations)} has changed since {self._job.url} began, and the job is untouched. Undo the "
+                f"change, or give the job a new name. To go on all the same, {HOW_TO_ALLOW}."
+            )
+        for word in set(changed) - set(configurations):
+            logger.warning("%s has changed since the checkpoint. Going on with the new one.", word)
+        return configurations
 
 
 def _named_files(spec: CommandJob) -> Iterator[tuple[str, Path]]:

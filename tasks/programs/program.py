@@ -20,11 +20,18 @@ from stepsafe.tasks.stopping import stopped_by_signal
 
 _SITE = str(Path(agent.__file__).with_name("site"))
 _USAGE_ERROR = 2
+_GPUS = "CUDA_VISIBLE_DEVICES"
 
 
 def environment_of(spec: CommandJob, ours: dict[str, str]) -> dict[str, str]:
     """With the one folder on PYTHONPATH from which Python loads the agent."""
     environment = {**os.environ, **spec.environment, **ours}
+    kind, _, index = spec.resources.device.partition(":")
+    if kind == "cpu":
+        environment[_GPUS] = ""
+    elif index:
+        visible = environment[_GPUS].split(",") if _GPUS in environment else None
+        environment[_GPUS] = index if visible is None else "".join(visible[int(index) :][:1])
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [_SITE, environment.get("PYTHONPATH")]))
     return environment | {"PWD": spec.directory}
 

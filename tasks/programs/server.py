@@ -17,6 +17,8 @@ from typing import Protocol, Self
 from stepsafe.tasks.agent.wire import Message, Wire
 from stepsafe.tasks.process.channel import listen
 
+_SECONDS_TO_DIE = 5
+
 
 class Answerer(Protocol):
     def answer(self, line: object, message: Message) -> Message:
@@ -57,6 +59,8 @@ class Server:
                 wire.send({})
 
     def start_over(self) -> None:
+        """Forget the program's processes, which have been killed."""
+        self.wait_for_others(_SECONDS_TO_DIE)
         self._started.clear()
 
     def wait_for_others(self, seconds: float) -> None:

@@ -55,7 +55,7 @@ class Part:
 class Assembler:
     def __init__(self) -> None:
         self._replicas: set[tuple[int, str]] = set()
-        self._has_saved = False
+        self._fills: list[Any] = []
 
     def assemble(self, parts: Sequence[Part]) -> tuple[State, list[torch.Tensor]]:
         """The state, and the tensors in it that need not be written again."""
@@ -64,7 +64,9 @@ class Assembler:
         for name, tensor in (first.tensors | tied).items():
             group, _, key = name.partition("/")
             state.setdefault(group, {})[key] = tensor
-        unchanged = [set(part.message["unchanged"]) for part in parts]
+        # A rank compares with its last copy, which is of use only if that is the one that was saved last.
+        follows = self._fills == [part.message["follows"] for part in parts]
+        unchanged = [set(part.message["unchanged"] if follows else ()) for part in parts]
         replicas = set()
         for rank, part in enumerate(parts[1:], 1):
             for name, tensor in part.tensors.items():
@@ -75,8 +77,8 @@ class Assembler:
                     state.setdefault(f"{_RANK}{rank}", {})[name] = tensor
         self._replicas = replicas
         # At first there is nothing to compare with, and those that may be frozen get data files of their own.
-        frozen = first.message["may_be_frozen"] if not self._has_saved else unchanged[0]
-        self._has_saved = True
+        frozen = first.message["may_be_frozen"] if not self._fills else unchanged[0]
+        self._fills = [part.message["fill"] for part in parts]
         return state, [first.tensors[name] for name in frozen]
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
-from stepsafe.tasks.specs.base import JobSpec, Location, as_list
+from stepsafe.tasks.specs.base import JobSpec, Location, ResourcesSpec, as_list
 from stepsafe.tasks.specs.train import Trackers, TrainCheckpoints
 
 # A launcher's ports and addresses have no bearing on the result.
@@ -61,6 +61,7 @@ class CommandJob(JobSpec):
     )
     allow_inexact: bool = Field(default=False, description="Go on from a checkpoint even if that cannot be exact.")
     checkpoint: TrainCheckpoints = Field(default_factory=TrainCheckpoints, description="When to save, what to keep.")
+    resources: ResourcesSpec = Field(default_factory=ResourcesSpec, description="cpu or cuda:N hides the other GPUs.")
     trackers: Trackers = Field(default_factory=list, description="Where committed metrics also go.")
 
     @model_validator(mode="before")

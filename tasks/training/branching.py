@@ -14,7 +14,7 @@ from stepsafe.storage.collector import pinned
 from stepsafe.storage.errors import BadInput, Paused, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Identity, Job
-from stepsafe.storage.status import committed_steps, read_attempts
+from stepsafe.storage.status import CHECKSUMS, committed_steps, read_attempts
 from stepsafe.storage.stream import Row
 from stepsafe.tasks.specs.job_file import apply_override, validate
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
@@ -72,6 +72,7 @@ def rewind(job: Job, step: int) -> None:
     if job.require().kind != "command":
         _training_job(job)
     checkpoint, rows = _read(CheckpointStore(job), step)
+    job.records.delete(CHECKSUMS)  # what follows may now be meant to differ
     _commit(job, checkpoint, rows, in_place=True)
 
 

@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 from tests.support.processes import free_port
-from tests.support.stack import eventually
+from tests.support.stack import SHORT_WINDOWS, Stack, eventually
 
 
 @pytest.fixture
@@ -34,3 +34,14 @@ def postgres():
                 yield f"postgresql://tests@127.0.0.1:{port}/postgres"
             finally:
                 server.send_signal(signal.SIGQUIT)
+
+
+@pytest.fixture
+def hasty_stack(tmp_path, postgres, monkeypatch):
+    """A server and a pool worker, for deployments with short recovery windows."""
+    for name, value in SHORT_WINDOWS.items():
+        monkeypatch.setenv(name, value)
+    with Stack(tmp_path) as stack:
+        stack.start_server(postgres)
+        stack.start_worker()
+        yield stack

@@ -6,7 +6,7 @@ import pytest
 
 from tests.deployments import scenarios
 from tests.deployments.steered import undisturbed
-from tests.support.stack import SHORT_WINDOWS, Stack
+from tests.support.stack import Stack
 
 pytestmark = pytest.mark.e2e
 
@@ -26,17 +26,6 @@ def side_by_side(subtests, *calls):
         with subtests.test(later_check.__name__):
             later_check()
     return results
-
-
-@pytest.fixture
-def hasty_stack(tmp_path, postgres, monkeypatch):
-    """A server and a pool worker, for deployments with short recovery windows."""
-    for name, value in SHORT_WINDOWS.items():
-        monkeypatch.setenv(name, value)
-    with Stack(tmp_path) as stack:
-        stack.start_server(postgres)
-        stack.start_worker()
-        yield stack
 
 
 def test_each_kind_of_ending(s3_url, hasty_stack, tmp_path, subtests):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from .. import witness
+from .. import buckets, witness
 from ..link import Link
 from ..loaders import hooks
 from ..patching import around
@@ -44,6 +44,7 @@ def attach_to_command() -> Link:
 @functools.cache
 def hook_torch() -> None:
     hooks.install()
+    buckets.install()
     around(torch.amp.GradScaler, "scale")(_scale)
     around(torch.autograd, "backward")(_backward)
     around(torch, "save")(before_own_save)

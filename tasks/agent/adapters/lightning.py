@@ -164,6 +164,7 @@ class _Fit:
         if not (self._is_running and loop is self._trainer.fit_loop):
             return
         trainer, phase = self._trainer, self._phase
+        phase.require(self._package, ())
         self._check_schedule(loop)
         total = trainer.estimated_stepping_batches
         settings = {name: getattr(trainer, name) for name in _SETTINGS} | _plain(

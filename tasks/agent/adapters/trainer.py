@@ -1,7 +1,7 @@
 """transformers' Trainer, and so TRL and PEFT.
 
-Versions 4 and 5 split the loop into other methods, but call the same hooks from frames with the same variables. A
-resume sets the first epoch in that frame, and answers the epoch's finished steps with no batches, so that they do nothing.
+Versions 4 and 5 cut the loop into other methods, but call the same hooks from frames with the same variables. A resume
+sets the first epoch in that frame. It gives the epoch's finished steps no batches, so that they do nothing.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from types import FrameType, ModuleType
 from typing import Any
+
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from .. import witness
 from ..loaders.cursors import Cursor
@@ -93,6 +95,7 @@ class _Training:
 
     def hook(self, undo: ExitStack) -> None:
         trainer, handler = self._trainer, self._trainer.callback_handler
+        undo.enter_context(register_optimizer_step_pre_hook(self._require_known_loop))
         hooks: dict[Any, dict[str, Any]] = {
             handler: {"on_train_begin": self._train_begin, "on_epoch_end": self._epoch_end, "on_log": self._log},
             trainer: {
@@ -109,6 +112,13 @@ class _Training:
                 undo.callback(vars(owner).update, earlier)
                 undo.callback(vars(owner).pop, name, None)
                 around(owner, name)(hook)
+
+    def _require_known_loop(self, *_step: Any) -> None:
+        if self._cursor is None:
+            self._phase.link.refuse(
+                f"{type(self._trainer).__name__} trains in a loop of its own, with no call of get_batch_samples, so "
+                "stepsafe cannot find its steps. Use the Trainer's loop, or a loop of your own with stepsafe.Run."
+            )
 
     def _view(self, frame: FrameType, place: dict[str, Any] | None = None) -> View:
         roots = {"model": self._trainer.model, "optimizer": self._trainer.optimizer, "trainer": self._trainer}

@@ -16,7 +16,7 @@ from .tapes import Tape, fingerprint
 
 T = TypeVar("T")
 
-DRAWS_BEFORE_A_STEP = 256
+_DRAWS_BEFORE_A_STEP = 256
 
 drawing: list[Cursor] = []
 """The cursor whose iterator is running now, if there is one."""
@@ -43,7 +43,7 @@ class Cursor:
         """Until it is set, only the first draws are recorded. Most loops never train."""
         self._origin, self._generators = origin.record, origin.generators
         self._tape = Tape(self._generators.copy)
-        self._last = 0
+        self._last: int | None = None
         self._legs: list[_Leg] = []
         self._open: dict[Pass, int] = {}
         self._replay: _Replay | None = None
@@ -59,17 +59,23 @@ class Cursor:
     def draw(self, advance: Callable[[], T]) -> T:
         if drawing:
             return advance()
+        if not (self.trains or self._legs or self.count < _DRAWS_BEFORE_A_STEP):
+            return self.draw_unrecorded(advance)
         drawing.append(self)
-        recorded = self.trains or self.count < DRAWS_BEFORE_A_STEP
         try:
-            item = self._tape.run(self.count, advance) if recorded else advance()
+            item = self._tape.run(self.count, advance)
         finally:
             drawing.pop()
             self._drop_finished_passes()
         self.count += 1
-        if recorded and (self._replay is None or self.count == self._replay.record["count"]):
+        if self._replay is None or self.count == self._replay.record["count"]:
             self._last = fingerprint(item)
         return item
+
+    def draw_unrecorded(self, advance: Callable[[], T]) -> T:
+        """For an iterator that draws no random number, such as a list's."""
+        self.count, self._last = self.count + 1, None
+        return advance()
 
     def _drop_finished_passes(self) -> None:
         """Of a pass that is over only the length is kept, since an endless generator goes through many."""
@@ -125,7 +131,7 @@ class Cursor:
                 leg.source.check(recorded, way)
         if (self.count, len(self._legs)) != (record["count"], len(record["legs"])):
             way.differs(f"the data gave {self.count} batches, where it had given {record['count']}", self.reads_loader)
-        elif checks_item and self._last != record["last"]:
+        elif checks_item and record["last"] not in (None, self._last):
             way.differs(f"item {self.count} of the loop is not the one that was drawn then", self.reads_loader)
 
 

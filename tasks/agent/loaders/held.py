@@ -63,7 +63,7 @@ class Places:
 
 
 def bring_back(node: Mapping[str, Any], live: Any, source: Any, way: WayBack) -> tuple[Any, list[Pass]]:
-    """The iterator of a node, at its place, and the passes that it uses. `source` is what it was made from, if known."""
+    """A node's iterator at its place, and the passes that it uses. `source` is what it was made from, if known."""
     iterator = live if source is None or ("pass" in node and live is not None) else iter(source)
     if iterator is None:
         way.differs(

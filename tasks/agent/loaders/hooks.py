@@ -34,6 +34,7 @@ class Reads:
     """What the loaders have done since the last step."""
 
     checksum = 0
+    """Of the last batch that was read."""
     doubts: dict[str, str] = {}  # noqa: RUF012  (there is one per process)
 
 
@@ -96,7 +97,7 @@ def _next_batch(theirs: Any, iterator: Any) -> Any:
         Reads.doubts[f"The loader over {describe(source.loader)}"] = "is read by a thread, whose place cannot be stored"
         return source.next_batch(iterator)
     batch = cursors.drawing[0].next_batch(source, iterator) if cursors.drawing else source.next_batch(iterator)
-    Reads.checksum = source.checksum(Reads.checksum)
+    Reads.checksum = source.checksum
     if source.drifting:
         Reads.doubts[f"The data set's {source.drifting}"] = (
             "changes inside persistent loader workers. If batches depend on it, only the first epoch can be resumed: "

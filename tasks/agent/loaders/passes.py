@@ -10,7 +10,6 @@ import collections
 import copy
 import gc
 import weakref
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -164,9 +163,10 @@ class Pass:
         self._latest.append((before, fingerprint(batch)))
         return batch
 
-    def checksum(self, start: int) -> int:
+    @property
+    def checksum(self) -> int:
         """Of the batch that was read last."""
-        return zlib.crc32(repr(self._latest[-1][1]).encode(), start) if self._latest else start
+        return self._latest[-1][1] if self._latest else 0
 
     def record(self) -> dict[str, Any]:
         return {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -20,6 +21,7 @@ class Handover:
         self._memory: SharedMemory | None = None
         self._held: dict[str, Any] = {}
         self._thawed: set[str] = set()
+        self._fill = ""
         self.missed: list[str] = []
         """The tensors that a thorough look found changed, after earlier saves had taken them for frozen."""
 
@@ -39,4 +41,12 @@ class Handover:
             for name, tensor in tensors.items():
                 if name not in same:
                     views[name].copy_(tensor)
-        return {"slots": slots, "unchanged": sorted(same), "may_be_frozen": sorted(self._held), FILE: self._memory.file}
+        follows, self._fill = self._fill, os.urandom(8).hex()
+        return {
+            "fill": self._fill,
+            "follows": follows,
+            "slots": slots,
+            "unchanged": sorted(same),
+            "may_be_frozen": sorted(self._held),
+            FILE: self._memory.file,
+        }

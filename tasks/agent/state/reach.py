@@ -28,7 +28,6 @@ _FIELDS: dict[type | str, Sequence[str] | None] = {
     data.Sampler: EVERY_FIELD,
     data.Dataset: EVERY_FIELD,
     data.DataLoader: ("dataset", "sampler", "batch_sampler", "generator", "collate_fn"),
-    torch.nn.parallel.DistributedDataParallel: ("_modules", "training", "require_forward_param_sync"),
     torch.nn.DataParallel: ("_modules", "training"),
     # By name, because importing these takes seconds.
     "OptimizedModule": ("_modules",),

@@ -393,3 +393,43 @@ def test_sharded_weights_are_refused(lab):
     """
     with pytest.raises(BadInput, match="as under FSDP or DeepSpeed"):
         lab(script(body), ranks=2).attempt()
+
+
+def test_three_ranks_sum_their_gradients_in_the_same_order_after_a_resume(lab):
+    body = """
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(model)
+        torch.manual_seed(torch.distributed.get_rank())
+        for batch in loader(24):
+            learn(batch)
+    """
+    lab(script(body), ranks=3).survives([2, 5])
+
+
+def test_compiled_code_with_a_loop_in_it_stays_one_graph(lab):
+    body = """
+        def through(layers, x):
+            for layer in layers:
+                x = layer(x)
+            return x
+        forward = torch.compile(through, backend="eager", fullgraph=True)
+        for batch in loader(16):
+            learn({"x": batch["x"], "labels": forward(model.layers, batch["x"]).detach()})
+    """
+    lab(script(body)).survives([3])
+
+
+def test_weights_that_change_between_two_phases_are_not_taken_for_frozen(lab):
+    body = """
+        model.base = nn.Linear(512, 512).requires_grad_(False)
+        def learn_nothing():
+            return lambda: None.backward()
+        for batch in loader():
+            learn(batch)
+        model.base.weight.mul_(2)
+        for _ in range(1):
+            learn_nothing()
+        for batch in loader():
+            learn(batch)
+    """
+    lab(script(body)).survives([5])

@@ -18,6 +18,7 @@ __all__ = ["DataLoader", "Net", "Points", "Stream", "finish", "nn", "np", "os", 
 def options():
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--strategy")
     for flag in ("persistent", "resume", "stream", "callback"):
         parser.add_argument(f"--{flag}", action="store_true")
     return parser.parse_args()
@@ -73,7 +74,7 @@ def rank():
 def reach(place):
     """The test says where to die, and of which signal."""
     if os.environ.get("KILL_AT") == str(place) and rank() == 0:
-        os.kill(int(os.environ.get("KILL_PID", os.getpid())), getattr(signal, os.environ.get("KILL_WITH", "SIGKILL")))
+        os.kill(os.getpid(), getattr(signal, os.environ.get("KILL_WITH", "SIGKILL")))
 
 
 def stepped(step):

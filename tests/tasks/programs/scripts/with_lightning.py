@@ -59,7 +59,7 @@ def main(args):
     seed()
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    ranks = int(os.environ.get("WORLD_SIZE", "1"))
+    ranks = 2 if args.strategy else int(os.environ.get("WORLD_SIZE", "1"))
     callbacks = [ModelCheckpoint("out", save_last=True, every_n_train_steps=2)]
     if args.callback and "JOB" in os.environ:
         import stepsafe
@@ -68,6 +68,7 @@ def main(args):
     trainer = lightning.Trainer(
         accelerator="cpu",
         devices=ranks,
+        strategy=args.strategy or "auto",
         max_epochs=3,
         accumulate_grad_batches=2,
         val_check_interval=3,

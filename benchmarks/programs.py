@@ -128,10 +128,9 @@ def measure(framework):
     every, steps = 8, 41
     theirs = Timing([framework, 1024, steps, every])
     ours = Timing([framework, 1024, steps, 0], ["--set", f"checkpoint.every_steps={every}"])
-    print(
-        f"  a save blocks for {1000 * ours.save(every):.0f} ms, and the framework's for {1000 * theirs.save(every):.0f} ms"
-    )
-    judge("blocked / the framework's own save", ours.save(every) / theirs.save(every), 0.2)
+    blocked, their_blocked = ours.save(every), theirs.save(every)
+    print(f"  a save blocks for {1000 * blocked:.0f} ms, and the framework's for {1000 * their_blocked:.0f} ms")
+    judge("blocked / the framework's own save", blocked / their_blocked, 0.2)
 
     # Whole runs vary by more than protection costs. So take what it adds between two steps, over a step's time.
     small = [framework, 256, 600, 0]

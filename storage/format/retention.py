@@ -25,7 +25,12 @@ class Best:
 
 
 def keep_last(history: Sequence[CheckpointId], count: int) -> Reasons:
-    return dict.fromkeys(history[-count:], f"one of the last {count}" if count > 1 else "the last")
+    """Saves of one step may share their files, so they never crowd out the last checkpoint of another step."""
+    kept = dict.fromkeys(history[-count:], f"one of the last {count}" if count > 1 else "the last")
+    if count > 1 and len({entry.step for entry in kept}) == 1:
+        other = [entry for entry in history if entry.step != history[-1].step][-1:]
+        kept |= dict.fromkeys(other, f"the last before step {history[-1].step}")
+    return kept
 
 
 def keep_every(history: Sequence[CheckpointId], steps: int) -> Reasons:

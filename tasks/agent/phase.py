@@ -19,10 +19,10 @@ from typing import Any, NoReturn
 import torch
 
 from . import buckets, witness
+from .carried import find
 from .generators import global_generators, set_state, set_states, states_of
 from .link import Link, flush_output, rank_and_count
 from .loaders import held, hooks
-from .loaders.carried import find
 from .loaders.cursors import Cursor
 from .loaders.passes import Pass, WayBack, describe
 from .patching import unknown_version, untried_version

@@ -76,8 +76,8 @@ def _advice(spec: CommandJob) -> str:
     program = spec.command[0]
     if re.match(r"\w+=", program):
         return f"No shell runs the command, so set a variable with `--set environment.{program.partition('=')[0]}=...`."
-    if program.endswith(".py"):
-        return f"Start it with `python {program}`."
     if " " in program:
         return "Give the program and each argument as a word of its own, with no quotes around them all."
+    if program.endswith(".py"):
+        return f"Start it with `python {program}`."
     return "Check its name, and that its environment is activated."

@@ -35,7 +35,7 @@ class Phases:
     """As one start of the program goes through them. `restored` is the job's newest checkpoint."""
 
     def __init__(self, checkpoints: CheckpointStore, restored: Loaded | None) -> None:
-        self.newest = restored and OpenPhase(restored.described, restored.entry.step, restored, has_saved=True)
+        self.newest = OpenPhase(restored.described, restored.entry.step, restored, has_saved=True) if restored else None
         self.recorded = [*restored.described.earlier, restored.described.phase] if restored else []
         self.has_reached_newest = restored is None
         self.opened: dict[str, OpenPhase] = {}

@@ -23,52 +23,56 @@ _STEPS_OUTSIDE_LOOPS = 3  # a program may step once or twice to warm up
 _unprotected: collections.Counter[str] = collections.Counter()
 
 
-def watches(name: str) -> bool:
-    if torch.compiler.is_compiling() or name in quiet or Process.in_framework or drawing:
-        return False
-    return threading.current_thread() is threading.main_thread() and get_worker_info() is None
+class Hooks:
+    """Rewritten code finds it among the builtins. It is a class, because torch.compile refuses a module there."""
 
+    @staticmethod
+    def watches(name: str) -> bool:
+        if torch.compiler.is_compiling() or name in quiet or Process.in_framework or drawing:
+            return False
+        return threading.current_thread() is threading.main_thread() and get_worker_info() is None
 
-def loop(site: tuple[Any, ...]) -> Loop:
-    return Loop(Site(*site), sys._getframe(1))
+    @staticmethod
+    def loop(site: tuple[Any, ...]) -> Loop:
+        return Loop(Site(*site), sys._getframe(1))
 
+    @staticmethod
+    def turns(iterable: Any) -> Iterator[Any]:
+        return stack[-1].turns(iterable)
 
-def turns(iterable: Any) -> Iterator[Any]:
-    return stack[-1].turns(iterable)
+    @staticmethod
+    def before_test() -> bool:
+        return stack[-1].before_test()
 
+    @staticmethod
+    def tested(condition: Any) -> bool:
+        return stack[-1].tested(bool(condition))
 
-def before_test() -> bool:
-    return stack[-1].before_test()
+    @staticmethod
+    def returning(value: Any = None) -> Any:
+        if stack and stack[0].frame is sys._getframe(1):
+            stack[0].nest.result["value"] = value
+        return value
 
+    @staticmethod
+    def had_returned() -> bool:
+        """Whether a nest that a resume has passed over was left by `return`."""
+        return bool(returned)
 
-def tested(condition: Any) -> bool:
-    return stack[-1].tested(bool(condition))
+    @staticmethod
+    def returned_value() -> Any:
+        return returned.pop()
 
-
-def returning(value: Any = None) -> Any:
-    if stack and stack[0].frame is sys._getframe(1):
-        stack[0].nest.result["value"] = value
-    return value
-
-
-def had_returned() -> bool:
-    """Whether a nest that a resume has passed over was left by `return`."""
-    return bool(returned)
-
-
-def returned_value() -> Any:
-    return returned.pop()
-
-
-def call_next(function: Callable[..., Any], iterator: Any, *default: Any) -> Any:
-    if torch.compiler.is_compiling() or function is not builtins.next or not watches(""):
-        return function(iterator, *default)
-    try:
-        return held.draw(iterator, training=bool(stack))
-    except StopIteration:
-        if default:
-            return default[0]
-        raise
+    @staticmethod
+    def call_next(function: Callable[..., Any], iterator: Any, *default: Any) -> Any:
+        if torch.compiler.is_compiling() or function is not builtins.next or not Hooks.watches(""):
+            return function(iterator, *default)
+        try:
+            return held.draw(iterator, training=bool(stack))
+        except StopIteration:
+            if default:
+                return default[0]
+            raise
 
 
 def backward_called() -> None:

@@ -23,7 +23,7 @@ def install(_torch: ModuleType) -> None:
     around(torch.autograd, "backward")(_backward)
     # A compiled optimizer step must call the hook, and not trace it.
     register_optimizer_step_post_hook(_disable_dynamo(_stepped))
-    setattr(builtins, HOOKS, loops)
+    setattr(builtins, HOOKS, loops.Hooks)
 
 
 def _backward(theirs: Any, *arguments: Any, **keywords: Any) -> Any:

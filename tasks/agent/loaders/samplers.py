@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from .carried import (
+from ..carried import (
     Attributes,
     checksum,
     generator_paths,

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from .carried import (
+from ..carried import (
     Attributes,
     checksum,
     generator_paths,

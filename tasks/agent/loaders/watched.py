@@ -9,8 +9,8 @@ from typing import Any
 from torch.utils.data import _DatasetKind
 from torch.utils.data._utils.pin_memory import pin_memory
 
+from ..carried import Attributes, Path, find, generator_paths
 from ..generators import States, changed, host_generators, set_states, states_of
-from .carried import Attributes, Path, find, generator_paths
 
 _LARGEST_WATCHED = 1 << 16
 

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, Subset, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from .carried import Path, generator_paths, generator_states, set_generator_states
+from ..carried import Path, generator_paths, generator_states, set_generator_states
 from .samplers import Seed, set_epoch
 from .streams import StreamPosition
 

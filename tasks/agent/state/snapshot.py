@@ -13,8 +13,8 @@ import torch
 from torch.utils.data import Dataset
 
 from ..attributes import Watcher, wrapped_in
+from ..carried import find, generator_paths
 from ..generators import state_of
-from ..loaders.carried import find, generator_paths
 from ..tensors import is_sharded
 from ..values import package_of
 from .constants import JSON

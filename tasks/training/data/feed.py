@@ -16,7 +16,7 @@ from torch.utils.data import Subset, TensorDataset
 
 from stepsafe.storage.errors import BadInput, JobChanged, StepsafeError
 from stepsafe.storage.ranks import Ranks
-from stepsafe.tasks.agent.loaders.carried import checksum, is_from_datasets
+from stepsafe.tasks.agent.carried import checksum, is_from_datasets
 from stepsafe.tasks.agent.loaders.workers import Reader, Workers
 from stepsafe.tasks.rng import derive_seed, seed_host_generators
 from stepsafe.tasks.training.data.batching import Batching

@@ -9,7 +9,7 @@ from typing import Any
 from torch.utils.data import BatchSampler
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.agent.loaders.carried import checksum
+from stepsafe.tasks.agent.carried import checksum
 from stepsafe.tasks.agent.loaders.samplers import SamplerPosition
 from stepsafe.tasks.agent.loaders.workers import IndexReader, Request
 from stepsafe.tasks.training.data.feed import Batch, MapFeed, outline_of

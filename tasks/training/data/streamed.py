@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import Any
 
 from stepsafe.storage.errors import BadInput
-from stepsafe.tasks.agent.loaders.carried import (
+from stepsafe.tasks.agent.carried import (
     checksum,
     generator_states,
     is_from_datasets,

@@ -128,7 +128,8 @@ def test_a_failing_program_shows_its_own_output_and_status_and_no_shell_sees_its
     (tmp_path / "site").mkdir()
     (tmp_path / "site/sitecustomize.py").write_text("import builtins; builtins.THEIRS = 'their sitecustomize'")
     (tmp_path / "fail.py").write_text(
-        "import atexit, os, sys\nprint(sys.argv, __name__, __file__, sys.path[0], THEIRS, input(), end='\\r\\x1b[1m', flush=True)\n"
+        "import atexit, os, sys\n"
+        "print(sys.argv, __name__, __file__, sys.path[0], THEIRS, input(), end='\\r\\x1b[1m', flush=True)\n"
         "atexit.register(os._exit, 7)\nfor word in sys.argv:\n    int(word)\n"
     )
     words = [sys.executable, "fail.py", "$HOME; `id` | *", "--json", "--help", "--", "[1]", ""]

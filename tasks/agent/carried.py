@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from ..values import GENERATORS
+from .values import GENERATORS
 
 Path = tuple[Any, ...]
 """The attribute names, keys and indices that lead to a value."""

@@ -259,7 +259,8 @@ class Phase:
                 iterators[number], passes = held.bring_back(node, objects.get(number), source, self.way)
                 in_use += passes
         in_use += go_back()
-        hooks.wake(document["resting"], lambda index: objects.get(document["resting_loaders"][index]), in_use, self.way)
+        idle = [hooks.UNSEEN if number is None else objects.get(number) for number in document["resting_loaders"]]
+        hooks.wake(document["resting"], idle, in_use, self.way)
         self.way.check_that_none_is_held()
         for each in objects.values():
             buckets.put_in_order(each)

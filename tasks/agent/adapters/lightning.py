@@ -155,6 +155,7 @@ class _Fit:
             "batches": loop.epoch_loop.batch_progress.current.ready,
             "cursor": self._cursor.record(),
             "loaded_at": loop._last_train_dl_reload_epoch,
+            "evaluation_loaded_at": loop.epoch_loop.val_loop._last_val_dl_reload_epoch,
             "results": {key: _describe(result) for key, result in loop.epoch_loop._results.items()},
             "files": self._checkpoint_files(),
         }
@@ -181,8 +182,8 @@ class _Fit:
         self._orphans = set(self._checkpoint_files()) - set(saved["files"])
         if phase.saved_at_end:
             phase.resume(self._view())
-        elif trainer.reload_dataloaders_every_n_epochs and saved["loaded_at"]:
-            self._reload_data(loop, saved["loaded_at"])
+        else:
+            self._reload_data(loop, saved)
 
     def _check_schedule(self, loop: Any) -> None:
         trainer, link = self._trainer, self._phase.link
@@ -202,12 +203,18 @@ class _Fit:
             made = module._ResultMetric(meta, result["is_tensor"])
             trainer.fit_loop.epoch_loop._results[key] = made.to(trainer.strategy.root_device)
 
-    def _reload_data(self, loop: Any, epoch: int) -> None:
-        """Ask for the loaders as of the epoch in which they were last asked for."""
-        progress = loop.epoch_progress.current
-        now, progress.processed, loop._last_train_dl_reload_epoch = progress.processed, epoch, -math.inf
-        loop.setup_data()
-        progress.processed = now
+    def _reload_data(self, loop: Any, saved: dict[str, Any]) -> None:
+        """Ask for the loaders as of the epochs in which they were last asked for."""
+        trainer, progress, evaluation = self._trainer, loop.epoch_progress.current, loop.epoch_loop.val_loop
+        now, reloads = progress.completed, trainer.reload_dataloaders_every_n_epochs
+        if reloads and saved["loaded_at"]:
+            progress.completed, loop._last_train_dl_reload_epoch = saved["loaded_at"], -math.inf
+            loop.setup_data()
+        if (epoch := saved["evaluation_loaded_at"]) >= 0 and (trainer.val_dataloaders is None or (reloads and epoch)):
+            progress.completed, evaluation._combined_loader, trainer.validating = epoch, None, True
+            evaluation.setup_data()
+            trainer.training = True
+        progress.completed = now
 
     def new_epoch(self, theirs: Any, fetcher: Any) -> Any:
         if fetcher is self._trainer.fit_loop._data_fetcher:

@@ -348,6 +348,8 @@ class Nest:
         self._assigned.update(loop.site.assigns)
         if self.is_last(loop.saved) and not self.phase.saved_at_end:
             self.phase.restore(self._view(loop, []))
+            if loop is stack[0] and not loop.saved["turn"]:  # the opening state, from before it made its iterator
+                self.resume(loop, list)
         else:
             self.phase.restore_weights(variables.holders(loop.frame))
 

@@ -140,6 +140,9 @@ class _Training:
         if (saved := phase.saved) is None:
             return control
         self._has_opened, self._begun = True, saved["begun"]
+        # The Trainer makes these at first use. They must exist for their persistent workers to go on.
+        for key in saved["evaluation_loaders"] if self._trainer.eval_dataset is not None else ():
+            self._trainer.get_eval_dataloader(None if key == "eval" else key)
         self._restore(frame)
         self._require_best_model(may_come_again=not phase.saved_at_end)
         if phase.saved_at_end:
@@ -194,8 +197,13 @@ class _Training:
 
     def _place(self, frame: FrameType) -> dict[str, Any]:
         assert self._cursor is not None
-        epoch = variables.read(frame, ["epoch"])["epoch"]
-        return {"begun": self._begun, "epoch": epoch, "requests": self._requests, "cursor": self._cursor.record()}
+        return {
+            "begun": self._begun,
+            "epoch": variables.read(frame, ["epoch"])["epoch"],
+            "requests": self._requests,
+            "cursor": self._cursor.record(),
+            "evaluation_loaders": list(getattr(self._trainer, "_eval_dataloaders", ())),
+        }
 
     def _boundary(self, frame: FrameType, ended: bool) -> None:
         steps, self._reported = self._trainer.state.global_step - self._reported, self._trainer.state.global_step

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data.dataloader import (
     _BaseDataLoaderIter,
     _MultiProcessingDataLoaderIter,
@@ -23,11 +23,14 @@ from .watched import Delivery
 
 Record = dict[str, Any]
 
+UNSEEN = object()
+"""Stands for a loader that only a closed object holds."""
+
 _IN_WORKERS = ("_reset", "_next_index", "_get_data", "_shutdown_workers")
 
 # What was recorded of persistent workers that this process has not started yet.
 _sleeping: weakref.WeakKeyDictionary[Any, Record] = weakref.WeakKeyDictionary()
-_sleeping_unbuilt: list[Record] = []
+_sleeping_unseen: list[Record] = []  # of loaders that no walk reaches, which are known by their description
 
 
 class Reads:
@@ -54,7 +57,7 @@ def install() -> None:
 def _open(theirs: Any, iterator: Any, loader: Any) -> None:
     if get_worker_info() or type(iterator) not in (_SingleProcessDataLoaderIter, _MultiProcessingDataLoaderIter):
         theirs(iterator, loader)
-    elif loader.persistent_workers and (record := _sleeping.pop(loader, None) or _take(_sleeping_unbuilt, loader)):
+    elif loader.persistent_workers and (record := _sleeping.pop(loader, None) or _take(_sleeping_unseen, loader)):
         Pass(loader).open_idle(iterator, record["birth"], record["workers"])
         iterator._reset(loader)
     else:
@@ -111,7 +114,7 @@ def resting(in_use: Collection[Pass]) -> tuple[Record, list[Any]]:
 
     Those workers' generators go on from one pass to the next. Also returns each one's loader.
     """
-    waiting, idle = [], [*_sleeping.items(), *((None, record) for record in _sleeping_unbuilt)]
+    waiting, idle = [], [*_sleeping.items(), *((None, record) for record in _sleeping_unseen)]
     for iterator in list(iterators):
         source = pass_of(iterator)
         if source is None or source in in_use or getattr(iterator, "_shutdown", False):
@@ -131,13 +134,16 @@ def _drain(iterator: Any, source: Pass) -> None:
         iterator._stepsafe_drained.append(iterator._get_data(ahead=True))
 
 
-def wake(record: Mapping[str, Any], loader_of: Callable[[int], Any], in_use: Collection[Pass], way: WayBack) -> None:
-    """Undo `resting`. `loader_of` gives the live loader of an idle record, or None if it is not built yet."""
+def wake(record: Mapping[str, Any], loaders: Sequence[Any], in_use: Collection[Pass], way: WayBack) -> None:
+    """Undo `resting`. `loaders` has the live loader of each idle record, or UNSEEN.
+
+    It has None for one that the loop had made. Any loader that the loop makes next is a new one, with new workers.
+    """
     forget_sleeping()
-    for index, idle in enumerate(record["idle"]):
-        if (loader := loader_of(index)) is None:
-            _sleeping_unbuilt.append(idle)
-        else:
+    for loader, idle in zip(loaders, record["idle"], strict=True):
+        if loader is UNSEEN:
+            _sleeping_unseen.append(idle)
+        elif isinstance(loader, DataLoader):
             _sleeping[loader] = idle
     waiting = list(record["waiting"])
     for iterator in list(iterators):
@@ -154,9 +160,9 @@ def wake(record: Mapping[str, Any], loader_of: Callable[[int], Any], in_use: Col
 def _asleep(source: Pass) -> Record | None:
     with suppress(KeyError, TypeError):  # TypeError: the loader is gone
         return _sleeping.pop(source.original())
-    return _take(_sleeping_unbuilt, source.loader)
+    return _take(_sleeping_unseen, source.loader)
 
 
 def forget_sleeping() -> None:
     _sleeping.clear()
-    _sleeping_unbuilt.clear()
+    _sleeping_unseen.clear()

@@ -40,6 +40,15 @@ def test_a_writer_keeps_what_its_policy_says(memory_url, policy, kept, saves_per
     assert not unnamed_files(store)
 
 
+@pytest.mark.parametrize(("keep_last", "kept"), [(1, [20]), (2, [10, 20])])
+def test_saves_of_one_step_do_not_crowd_out_the_step_before(memory_url, keep_last, kept):
+    with (store := CheckpointStore(memory_url)).writer(keep_last=keep_last) as writer:
+        for step in (5, 10, 20, 20, 20, 20):
+            writer.save(step, state_of(step))
+    assert (store.steps(), len(store.history())) == (kept, 2 * keep_last - 1)
+    assert not unnamed_files(store)
+
+
 def test_each_policy_gives_its_reason():
     history = [CheckpointId(1, sequence, step) for sequence, step in enumerate(LOSSES)]
     reasons = Retention(2, 20, Best("loss")).reasons(history, lambda entry: metrics_at(entry.step))

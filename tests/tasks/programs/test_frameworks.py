@@ -32,6 +32,11 @@ def test_a_kill_in_every_step_changes_nothing(lab, script, setup):
     lab(script, *arguments, ranks=ranks).survives()
 
 
+@pytest.mark.slow
+def test_lightning_goes_on_with_the_loaders_that_it_had_last_asked_for(lab):
+    lab("with_lightning.py", "--reload", "--workers", 1, "--persistent").survives()
+
+
 @each_framework
 def test_kills_around_an_epochs_end_change_nothing(lab, script):
     lab(script, "--workers", 2, "--persistent").survives([4, 5, 9])

@@ -1,11 +1,13 @@
 """The many ways in which people write a loop in plain torch."""
 
+import os
 import textwrap
 
 import pytest
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput, Diverged
+from tests.tasks.programs.conftest import OTHER_PYTHON
 
 pytestmark = pytest.mark.e2e
 
@@ -178,6 +180,13 @@ LOOPS = {
         for epoch in range(2):
             for batch in data:
                 learn({**batch, "x": batch["x"] / tick()})
+    """,
+    "persistent workers that each evaluation starts anew": """
+        for batch in loader(32):
+            learn(batch)
+            if step % 3 == 0:
+                held_out = loader(4, workers=1, persistent_workers=True)
+                history += [each["x"] for each in held_out]
     """,
     "a data set with a count that hides in its workers": """
         class Counting(Points):
@@ -383,6 +392,7 @@ def test_what_cannot_be_protected_is_refused_in_its_first_steps(lab, body, messa
     assert len(program.steps) <= 2
 
 
+@pytest.mark.skipif(OTHER_PYTHON in os.environ, reason="an older torch has no FSDP on a CPU")
 def test_sharded_weights_are_refused(lab):
     body = """
         from torch.distributed.fsdp import fully_shard

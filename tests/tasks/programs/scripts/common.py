@@ -19,7 +19,7 @@ def options():
     parser = argparse.ArgumentParser()
     parser.add_argument("--workers", type=int, default=0)
     parser.add_argument("--strategy")
-    for flag in ("persistent", "resume", "stream", "callback"):
+    for flag in ("persistent", "resume", "stream", "callback", "reload"):
         parser.add_argument(f"--{flag}", action="store_true")
     return parser.parse_args()
 

@@ -50,6 +50,7 @@ class Model(lightning.LightningModule):
 class SlowSaver(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint, path, storage_options=None):
         if str(path).endswith("last.ckpt"):
+            os.makedirs("out", exist_ok=True)
             open(path, "w").close()
             reach(f"own save {checkpoint['global_step']}")
         super().save_checkpoint(checkpoint, path, storage_options)
@@ -71,8 +72,9 @@ def main(args):
         strategy=args.strategy or "auto",
         max_epochs=3,
         accumulate_grad_batches=2,
-        val_check_interval=3,
+        val_check_interval=2 if args.reload else 3,
         limit_val_batches=2,
+        reload_dataloaders_every_n_epochs=int(args.reload),
         callbacks=callbacks,
         plugins=[SlowSaver()],
         logger=False,
@@ -82,7 +84,13 @@ def main(args):
     workers = {"num_workers": args.workers, "persistent_workers": args.persistent}
     loader = DataLoader(Stream(20) if args.stream else Points(18 * ranks), 4, shuffle=not args.stream, **workers)
     model, held_out = Model(), DataLoader(Points(32), 4, **workers)
-    trainer.fit(model, loader, held_out, ckpt_path="last" if args.resume else None)
+    if args.reload:
+        data = lightning.LightningDataModule.from_datasets(Points(), Points(32))
+        data.train_dataloader = lambda: DataLoader(Points(20 - trainer.current_epoch), 4, shuffle=True, **workers)
+        data.val_dataloader = lambda: DataLoader(Points(32 + trainer.current_epoch), 4, **workers)
+        trainer.fit(model, datamodule=data)
+    else:
+        trainer.fit(model, loader, held_out, ckpt_path="last" if args.resume else None)
     finish(model, model.history, trainer.validate(model, held_out, verbose=False), sorted(os.listdir("out")))
 
 

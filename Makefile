@@ -6,7 +6,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --no-loadscope-reorder
 LINKS := $(addprefix stepsafe/,deployments flows storage tasks)
 
-.PHONY: demo test test-quick test-slow lint format benchmark s3-server constraints
+.PHONY: demo test test-quick test-slow test-oldest lint format benchmark s3-server constraints
 
 demo: .venv/has-base  ## generate, get killed, resume, and compare with plain diffusers
 	$(BIN)/python examples/demo.py
@@ -20,6 +20,15 @@ test-quick: .venv/has-dev s3-server  ## for daily work: no sweeps, and nothing t
 test-slow: .venv/has-dev s3-server  ## soaks, and recovery at the real time windows
 	@# One more worker, because some of these only wait. With no groups, loadgroup deals the tests out one by one.
 	$(PYTEST) -n $$(($(WORKERS) + 1)) --dist loadgroup -m slow
+
+test-oldest: .venv/has-dev .tools/oldest/has-frameworks  ## programs, in an environment of the oldest versions that docs/programs.md names
+	STEPSAFE_TESTS_PYTHON="$(CURDIR)/.tools/oldest/bin/python" $(PYTEST) -n $(WORKERS) -m "" \
+		tests/tasks/programs/test_frameworks.py tests/tasks/programs/test_loops.py
+
+.tools/oldest/has-frameworks:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10 'pytorch=2.6.*=cpu*' numpy=1.26 pip
+	$(@D)/bin/pip install --quiet transformers==4.54.1 'lightning==2.4.*' accelerate==1.6.0
+	touch $@
 
 lint: .venv/has-dev | $(LINKS)
 	$(BIN)/ruff check .

@@ -20,7 +20,7 @@ from stepsafe.tasks.specs.command import CommandJob
 HERE = Path(__file__).parent
 SCRIPTS = HERE / "scripts"
 OTHER_PYTHON = "STEPSAFE_TESTS_PYTHON"
-"""The variable that names another environment's Python to run the programs with. `make test-slow` sets it."""
+"""The variable that names another environment's Python to run the programs with. `make test-oldest` sets it."""
 
 _IMPORTS = ("torch._dynamo", "transformers:Trainer", "transformers.training_args", "accelerate", "lightning")
 # Compiled under a name that is no file's, so that stepsafe does not take the server for a part of the program.

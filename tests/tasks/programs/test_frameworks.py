@@ -3,13 +3,14 @@
 import json
 import os
 import subprocess
+import sys
 
 import pytest
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
-from tests.tasks.programs.conftest import OTHER_PYTHON, results_in
+from tests.tasks.programs.conftest import OTHER_PYTHON, SCRIPTS, Lab, results_in
 
 pytestmark = pytest.mark.e2e
 
@@ -93,3 +94,16 @@ def test_a_callback_does_the_same_in_the_programs_own_process(lab, script, ranks
     assert results_in(program.folder) == expected
     assert (program.status.state, program.status.step) == ("finished", 9)
     assert "JobChanged" in run(config={"other": 1}).stderr
+
+
+@pytest.mark.gpu
+@each_framework
+def test_on_a_gpu(tmp_path, script):
+    """A process that has used CUDA cannot be forked, so each start is a real one."""
+    source = (SCRIPTS / script).read_text().replace("cpu=True", "cpu=False").replace('"cpu"', '"cuda"')
+    source = source.replace(
+        "evaluate(accelerator.unwrap_model(model), held_out)", "None"
+    )  # its batches stay on the CPU
+    program = Lab(tmp_path, None, source)
+    program.command = [sys.executable, "train.py", "--workers", "1"]
+    program.survives([5])

@@ -90,7 +90,7 @@ def finish(*results):
     def plain(value):
         if isinstance(value, nn.Module):
             return value.state_dict()
-        return hashlib.sha256(value.detach().numpy().tobytes()).hexdigest()[:16]
+        return hashlib.sha256(value.detach().cpu().numpy().tobytes()).hexdigest()[:16]
 
     if torch.distributed.is_initialized():
         torch.distributed.barrier()

@@ -14,7 +14,7 @@ import time
 from collections import Counter, defaultdict
 
 from stepsafe.storage import CheckpointStore
-from stepsafe.tasks.process.supervisor import through_torchrun
+from stepsafe.tasks.process.child_process import through_torchrun
 
 ROUNDS = 4
 

@@ -10,12 +10,22 @@ from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.client.schemas.objects import WorkPool
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound
 from prefect.workers.process import ProcessWorker
+from pydantic import ValidationError
 
 from stepsafe.storage.errors import BadInput, suggestion
 
 DEFAULT_POOL = "stepsafe"
 
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
+
+
+def require_process_pool(client: SyncPrefectClient, name: str) -> None:
+    try:
+        ensure_process_pool(client, name)
+    except ValidationError:
+        raise BadInput(f'"{name[:100]}" cannot name a work pool. Use letters, digits and "-".') from None
+    if (kind := client.read_work_pool(name).type) != "process":
+        raise BadInput(f'"{name}" is a {kind} pool, and this worker starts processes. Use `prefect worker start`.')
 
 
 def ensure_process_pool(client: SyncPrefectClient, name: str) -> None:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Self
 from uuid import UUID
 
 from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
 from prefect.client.schemas.objects import StateType
 from prefect.events.actions import ChangeFlowRunState, SendNotification
 from prefect.events.schemas.automations import AutomationCore, EventTrigger, Posture
 
 from stepsafe.flows.flow_run import MOST_RESTARTS_WITHOUT_PROGRESS
+from stepsafe.flows.heartbeat import SILENCE
 from stepsafe.storage.errors import BadInput
 
 TAG = "stepsafe"
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 MOST_START_UP_CRASHES = 5
+PAGE = 200
+RESTARTING = "Restarting from the last checkpoint."
 
 _ANY_RUN = {"prefect.resource.id": "prefect.flow-run.*"}
 _TAGGED = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
@@ -33,8 +38,8 @@ class Windows:
     silence: int
     """Seconds without a heartbeat before a run counts as crashed."""
     restart: int
-    """Seconds from a crash to its restart. A restart at once would race with the pool worker's own report of the
-    crash, and the run would start twice."""
+    """Seconds from a crash to its restart. A restart at once would race with a stock pool worker's second report of
+    the crash, and the run would start twice."""
 
     @classmethod
     def from_environment(cls) -> Self:
@@ -51,14 +56,23 @@ def _seconds(variable: str, default: int, least: int) -> int:
     return int(text)
 
 
+def silent_for(seconds: float) -> str:
+    return f"{SILENCE} {seconds:.0f} s: its machine is gone or frozen."
+
+
+def runs_in(pool: str, states: Sequence[StateType], offset: int) -> dict[str, Any]:
+    """The arguments of `read_flow_runs` for one page of a pool's stepsafe runs."""
+    tagged = FlowRunFilter.model_validate({"tags": {"all_": [TAG]}, "state": {"type": {"any_": states}}})
+    in_pool = WorkPoolFilter.model_validate({"name": {"any_": [pool]}})
+    return {"flow_run_filter": tagged, "work_pool_filter": in_pool, "limit": PAGE, "offset": offset}
+
+
 def recovery_automations(windows: Windows) -> list[AutomationCore]:
     """One set serves every run that has the tag."""
     return [
         _automation(
             "a silent run has crashed",
-            _move_to(
-                StateType.CRASHED, "Crashed", f"No heartbeat for {windows.silence} s: its machine is gone or frozen."
-            ),
+            _move_to(StateType.CRASHED, "Crashed", silent_for(windows.silence)),
             posture=Posture.Proactive,
             after={"prefect.flow-run.Running", "prefect.flow-run.heartbeat"},
             expect={_ANYTHING},
@@ -66,7 +80,7 @@ def recovery_automations(windows: Windows) -> list[AutomationCore]:
         ),
         _automation(
             "restart a crashed run",
-            _move_to(StateType.SCHEDULED, "AwaitingRetry", "Restarting from the last checkpoint."),
+            _move_to(StateType.SCHEDULED, "AwaitingRetry", RESTARTING),
             posture=Posture.Proactive,
             # Only a change of state calls the restart off, and not a heartbeat from a process that was given up.
             match={**_ANY_RUN, "prefect.state-type": "*"},

@@ -8,16 +8,14 @@ from typing import Any
 
 from prefect import flow, get_client, get_run_logger
 from prefect.client.orchestration import SyncPrefectClient
-from prefect.client.schemas.filters import FlowRunFilter, WorkPoolFilter
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.states import AwaitingRetry, Cancelled, Crashed
 
-from stepsafe.deployments.recovery import TAG
+from stepsafe.deployments.recovery import runs_in, silent_for
 
 EVERY = timedelta(minutes=5)
 
 _WATCHED = [StateType.PENDING, StateType.RUNNING, StateType.CRASHED, StateType.CANCELLING]
-_PAGE = 200
 
 
 @flow(name="rescue", flow_run_name="rescue {pool}", persist_result=False)
@@ -41,12 +39,8 @@ def rescue(pool: str, overdue_seconds: int, pending_seconds: int) -> int:
 
 
 def _watched_runs(client: SyncPrefectClient, pool: str) -> list[FlowRun]:
-    watched = FlowRunFilter.model_validate({"tags": {"all_": [TAG]}, "state": {"type": {"any_": _WATCHED}}})
-    in_pool = WorkPoolFilter.model_validate({"name": {"any_": [pool]}})
     runs: list[FlowRun] = []
-    while page := client.read_flow_runs(
-        flow_run_filter=watched, work_pool_filter=in_pool, limit=_PAGE, offset=len(runs)
-    ):
+    while page := client.read_flow_runs(**runs_in(pool, _WATCHED, len(runs))):
         runs += page
     return runs
 
@@ -66,7 +60,7 @@ def _remedy(client: SyncPrefectClient, run: FlowRun, overdue: timedelta, pending
         return None
     if run.state.is_cancelling():
         return Cancelled(message="Cancelled. Its machine was already gone.")
-    return Crashed(message=f"No heartbeat for {overdue.total_seconds():.0f} s: its machine is gone or frozen.")
+    return Crashed(message=silent_for(overdue.total_seconds()))
 
 
 def _heard_from(client: SyncPrefectClient, run: FlowRun, within: timedelta) -> bool:

@@ -4,32 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import re
-import signal
 from collections.abc import Callable
-from contextlib import suppress
 
 import asyncpg
-import psutil
 from prefect import get_client
-from prefect.workers.process import ProcessWorker
 
 from stepsafe.deployments.api import stack_address_file
 from stepsafe.deployments.pools import DEFAULT_POOL, ensure_process_pool
 from stepsafe.deployments.server import local_server
+from stepsafe.deployments.worker import work
 from stepsafe.storage.errors import BadInput, StepsafeError
-from stepsafe.tasks.process.channel import GRACE_SECONDS
 
 _POSTGRES = re.compile(r"postgres(ql)?(\+asyncpg)?://")
 
 
-def serve(port: int, database: str | None, on_ready: Callable[[str], None]) -> None:
+def serve(port: int, database: str | None, lost_after: float, on_ready: Callable[[str], None]) -> None:
     """Run until SIGINT or SIGTERM. Jobs then save, and go on by themselves when the stack is up again."""
     with local_server(embedded=False, port=port, database=_checked_postgres(database) if database else None) as address:
         with get_client(sync_client=True) as client:
             ensure_process_pool(client, DEFAULT_POOL)
         stack_address_file().write_text(address)
         try:
-            asyncio.run(_work(lambda: on_ready(address)))
+            work(DEFAULT_POOL, lost_after, lambda: on_ready(address))
         finally:
             stack_address_file().unlink(missing_ok=True)
 
@@ -49,29 +45,3 @@ def _checked_postgres(url: str) -> str:
     except (OSError, asyncpg.PostgresError) as error:
         raise StepsafeError(f"--database: Postgres cannot be reached ({error or 'timed out'}).") from None
     return _POSTGRES.sub("postgresql+asyncpg://", url, count=1).replace("sslmode=", "ssl=")
-
-
-async def _work(on_ready: Callable[[], None]) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    working = asyncio.create_task(ProcessWorker(work_pool_name=DEFAULT_POOL).start(printer=lambda *_: None))
-    working.add_done_callback(lambda _: stop.set())
-    on_ready()
-    await stop.wait()
-    await _stop_flows()
-    working.cancel()
-    with suppress(asyncio.CancelledError):
-        await working
-
-
-async def _stop_flows() -> None:
-    """Signal the flows before the pool worker kills them, so that they save and report Crashed to a live server."""
-    flows = psutil.Process().children()
-    for flow in flows:
-        with suppress(psutil.Error):
-            flow.terminate()
-    with suppress(TimeoutError):
-        async with asyncio.timeout(GRACE_SECONDS + 5):
-            while any(flow.is_running() for flow in flows):
-                await asyncio.sleep(0.1)

@@ -5,7 +5,7 @@
 | finished                         | Completed                               | no        |
 | spent its budget, or was stopped | Completed, named BudgetSpent or Stopped | no        |
 | failed                           | Failed                                  | no        |
-| got a signal, or lost its store  | Crashed                                 | yes       |
+| got a signal or a notice         | Crashed                                 | yes       |
 | was taken over by another run    | Cancelled, named Superseded             | no        |
 """
 
@@ -30,11 +30,14 @@ from prefect.exceptions import Abort, MissingContextError, PrefectException
 from prefect.runtime import flow_run as current_run
 from prefect.states import Cancelled, Completed, Crashed, Failed
 
+from stepsafe.flows.heartbeat import Heartbeat
 from stepsafe.flows.supplies import DeploymentInputs
 from stepsafe.flows.ui import live_view
+from stepsafe.storage.backends import open_files
+from stepsafe.storage.backends.patience import Patience
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
-from stepsafe.storage.status import committed_steps
+from stepsafe.storage.status import committed_steps, read_attempts
 from stepsafe.tasks.generation.lanes import Share
 from stepsafe.tasks.process.runner import Outcome, Retries, Runner
 from stepsafe.tasks.progress import logging_to
@@ -124,7 +127,8 @@ def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J) -> FlowResult:
     assert context.flow_run is not None
     run = context.flow_run.model_copy()
     try:
-        outcome = _perform(work, spec, run)
+        with Heartbeat(run) as heartbeat:
+            outcome = _perform(work, spec, run, heartbeat)
     except StepsafeError as error:
         state = _state_for(error)
         return _give_way(run, must_be_running=state.is_crashed() or state.is_cancelled()) or state
@@ -147,7 +151,7 @@ def outcome_of(state: State[Any]) -> Outcome:
     return result
 
 
-def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun) -> Outcome:
+def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun, heartbeat: Heartbeat) -> Outcome:
     inputs = DeploymentInputs.of_this_run()
     try:
         with get_client(sync_client=True) as client:
@@ -157,25 +161,55 @@ def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun) -> Out
         raise (JobFailed if is_refusal else AttemptFailed)(f"The run's blocks could not be read: {error}") from None
     hidden = [*secrets.values(), *(value for name, value in credentials.items() if "KEY" in name or "TOKEN" in name)]
     with logging_to(RunLog(hidden)), tempfile.TemporaryDirectory(prefix="stepsafe-code-") as folder:
-        if run.deployment_id is not None:
-            _release_held_events(run)
-            _require_lasting_store(run)
-            _bound_restarts(run, Job(spec.url))
-        spec = inputs.with_code(spec, Path(folder))
+        is_deployed = run.deployment_id is not None
+        with Patience(open_files(spec.store).url, spec.store_patience, has_answered=is_deployed):
+            if is_deployed:
+                _release_held_events(run)
+                _require_lasting_store(run)
+                _bound_restarts(run, Job(spec.url))
+            spec = inputs.with_code(spec, Path(folder))
         while True:
-            runner = PrefectRunner(str(run.id), secrets)
+            runner = PrefectRunner(str(run.id), credentials | secrets)
+            runner.trusts_store, heartbeat.on_stop = is_deployed, runner.stop
             try:
-                with live_view(run, spec.url, on_cancel=runner.stop) as view, runner:
+                _require_ours(heartbeat)
+                with live_view(run, spec.url, lambda: heartbeat.is_ours) as view, runner:
                     outcome = work(spec, runner)
                     view.pictures = outcome.pictures
                 get_run_logger().info("%s", outcome.message)
                 return outcome
+            except (Paused, Superseded) as error:
+                heartbeat.beat()
+                _require_ours(heartbeat)
+                if isinstance(error, Paused) or not _claimed_by_own_twin(Job(spec.url), run):
+                    raise
+                logger.warning("An earlier process of this run claimed the job late. Taking it back.")
             except asyncio.CancelledError:
                 # Prefect's way to end a scheduled run whose lease it cannot renew. The store fences the job anyway.
                 now = _on_server(run)
                 if now is not None and (now.run_count != run.run_count or not now.state or not now.state.is_running()):
                     raise
                 logger.warning("The Prefect server did not renew this run's concurrency slot. Going on without it.")
+
+
+def _require_ours(heartbeat: Heartbeat) -> None:
+    if not heartbeat.is_ours:
+        raise Abort("Another process has taken over this run.")
+
+
+def _claimed_by_own_twin(job: Job, run: FlowRun) -> bool:
+    """Whether the attempt that superseded ours belongs to this same run, which was started twice."""
+    attempts = read_attempts(job) if job.identity() else []
+    newest = next((attempt for attempt in reversed(attempts) if attempt.run == str(run.id)), None)
+    if newest is None or newest.ended == "superseded":
+        return False
+    return not any(later.number > newest.number and later.overlaps(newest) for later in attempts)
+
+
+def restarts_without_progress(run: FlowRun) -> int:
+    """As of the run's last start."""
+    since = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")[2]
+    return run.run_count - int(since) if since else 0
 
 
 def _release_held_events(run: FlowRun) -> None:
@@ -203,8 +237,8 @@ def _bound_restarts(run: FlowRun, job: Job) -> None:
         return
     share = run.parameters.get("share")
     steps = Share.model_validate(share).committed_steps(job) if share else committed_steps(job)
-    seen, _, since = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")
-    spent = seen == str(steps) and run.run_count - int(since) >= MOST_RESTARTS_WITHOUT_PROGRESS
+    seen = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")[0]
+    spent = seen == str(steps) and restarts_without_progress(run) >= MOST_RESTARTS_WITHOUT_PROGRESS
     if spent or seen != str(steps):
         with suppress(*API_ERRORS), get_client(sync_client=True) as client:
             client.update_flow_run_labels(run.id, {_PROGRESS_LABEL: f"{steps}@{run.run_count}"})

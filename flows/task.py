@@ -41,7 +41,7 @@ def task(recipe: Recipe | None = None, /, **settings: Any) -> Any:
         def nightly():
             train("s3://bucket/runs/mine", learning_rate=3e-4)
 
-    `settings` are a job file's: seed, checkpoint, budget, retries, resources, trackers and mapping. The function runs
+    `settings` are a job file's: seed, checkpoint, budget, retries, resources and so on. The function runs
     in a child process, which is started again if it dies, so its parameters must be JSON. A spent budget raises
     `Paused` in your flow.
     """

@@ -26,7 +26,7 @@ from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
 from prefect.client.schemas.filters import ArtifactFilter
 from prefect.client.schemas.objects import FlowRun
 
-from stepsafe.storage.errors import CorruptCheckpoint
+from stepsafe.storage.errors import CorruptCheckpoint, in_words
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import JobStatus, job_status
 from stepsafe.storage.store import CheckpointStore
@@ -52,6 +52,9 @@ def report_markdown(job: Job, status: JobStatus, pictures: Sequence[str] = ()) -
     if status.attempts and (resumed := status.attempts[-1].resumed_from):
         facts.append(f"Resumed from step {resumed}")
     facts.append(f"Preemptions: {status.preemptions}. Steps lost: {lost}.")
+    if (goodput := status.ledger.goodput) is not None:
+        left = f" Time left: about {in_words(status.seconds_left)}." if status.seconds_left else ""
+        facts.append(f"Goodput: {goodput:.0%}.{left}")
     facts += map(verbatim, status.inexact)
     if status.manifest:
         facts.append(f"Newest checkpoint: {verbatim(job.files.locate(status.manifest))}")
@@ -146,10 +149,10 @@ def _plot(points: Sequence[tuple[int, float]]) -> Image.Image:
 class LiveView:
     """One progress bar and one report for each flow run, however often it restarts."""
 
-    def __init__(self, run: FlowRun, url: str, on_cancel: Callable[[], None]) -> None:
+    def __init__(self, run: FlowRun, url: str, is_ours: Callable[[], bool]) -> None:
         self.pictures: Sequence[str] = ()
         self.ended = threading.Event()
-        self._run, self._url, self._on_cancel = run, url, on_cancel
+        self._run, self._url, self._is_ours = run, url, is_ours
         self._latest: Progress | None = None
         self._shown: Progress | None = None
         self._report_due = 0.0
@@ -169,11 +172,7 @@ class LiveView:
                     logger.debug("The run's page was not updated: %r", error)
 
     def _update(self, client: SyncPrefectClient, last: bool) -> None:
-        run = client.read_flow_run(self._run.id)
-        # A pool worker delivers Cancel as a signal. But `stepsafe run` has none, and it may have died.
-        if run.state is not None and (run.state.is_cancelling() or run.state.is_cancelled()):
-            self._on_cancel()
-        if run.run_count != self._run.run_count:
+        if not self._is_ours():
             return
         progress = self._latest
         if last or (progress is not None and time.monotonic() >= self._report_due):
@@ -202,8 +201,8 @@ class LiveView:
 
 
 @contextmanager
-def live_view(run: FlowRun, url: str, on_cancel: Callable[[], None]) -> Iterator[LiveView]:
-    view = LiveView(run, url, on_cancel)
+def live_view(run: FlowRun, url: str, is_ours: Callable[[], bool]) -> Iterator[LiveView]:
+    view = LiveView(run, url, is_ours)
     thread = threading.Thread(target=contextvars.copy_context().run, args=(view.keep_current,), daemon=True)
     thread.start()
     try:

@@ -5,18 +5,19 @@ from __future__ import annotations
 import logging
 import threading
 import time
+from collections.abc import Container
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from types import TracebackType
 from typing import Any, Self
 
 from stepsafe.storage.errors import AttemptFailed, BadInput, Paused, StepsafeError, StoreError, Superseded
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import ATTEMPTS, Job
-from stepsafe.storage.processes import this_process
+from stepsafe.storage.ledger import AttemptRecord
+from stepsafe.storage.processes import is_on_this_machine, this_process
 from stepsafe.storage.status import (
     GOAL,
-    AttemptRecord,
     committed_steps,
     done_batches,
     job_status,
@@ -32,6 +33,18 @@ logger = logging.getLogger(__name__)
 HEARTBEAT_SECONDS = 2.0
 _LATEST_EVERY_SECONDS = 30.0
 _STOP = "stop"
+_LONGEST_ERROR = 2000
+
+
+@dataclass
+class Launch:
+    """When this process was given its work, and by which run. The next attempt to begin here records it."""
+
+    time: float | None = None
+    run: str | None = None
+
+
+launch = Launch()
 
 
 def set_goal(job: Job, total_steps: int | None, batches: int | None = None) -> None:
@@ -42,11 +55,50 @@ def set_goal(job: Job, total_steps: int | None, batches: int | None = None) -> N
 
 
 def request_stop(job: Job) -> bool:
-    """Ask the attempts that run now to save and pause. False if there is none; later ones are not affected."""
-    running = [record.number for record in read_attempts(job) if record.running]
-    if running:
-        job.records.put(_STOP, {"up_to": max(running)})
-    return bool(running)
+    """Ask the attempts that run now to save and pause. False if none is heard from; later ones are not affected.
+
+    A process that hangs may have no heartbeat, or no attempt yet. Its supervisor goes by the request's time.
+    """
+    attempts = read_attempts(job)
+    job.records.put(_STOP, {"up_to": max((each.number for each in attempts), default=0), "time": time.time()})
+    return any(attempt.running for attempt in attempts)
+
+
+def stop_requested_at(job: Job) -> float | None:
+    requested: float | None = (job.records.get_or_ignore(_STOP) or {}).get("time")
+    return requested
+
+
+@dataclass(frozen=True)
+class LastSeen:
+    """What a supervisor knows of processes that have ended. It may be two seconds newer than their last heartbeat."""
+
+    pids: Container[int]
+    launched: float
+    ended: float
+    stepping_from: float | None
+    stepped: float | None
+    step: int | None
+
+
+def record_ending(job: Job, seen: LastSeen, error: StepsafeError, then_paused: bool) -> None:
+    """End the attempt of a process that could not do so itself. A hang before any attempt gets one of its own."""
+    ending = _ending(error)
+    own = (each for each in read_attempts(job, settle=False)[::-1] if is_on_this_machine(each.process))
+    record = next((each for each in own if each.process["pid"] in seen.pids and each.started >= seen.launched), None)
+    if record is None and ending == "stalled" and not then_paused:
+        launch.time = seen.launched
+        record_early_failure(job, error)
+    if record is None or record.ended:
+        return
+    record.then_paused = then_paused
+    record.ended, record.heard = "killed" if ending == "failed" else ending, seen.ended
+    record.error = str(error)[:_LONGEST_ERROR] if ending == "stalled" else None
+    if seen.step is not None:
+        record.stepping_from, record.stepped = record.stepping_from or seen.stepping_from, seen.stepped
+        if record.lane[1] == 1:
+            record.steps_computed = max(record.steps_computed, seen.step - record.resumed_from)
+    job.records.put(record_name(record.number), asdict(record))
 
 
 class Attempt:
@@ -73,7 +125,10 @@ class Attempt:
             process=this_process(),
             lane=list(lane),
             details=as_stored(details or {}, "An attempt's details"),
+            run=launch.run,
+            launched=launch.time or time.time(),
         )
+        launch.time = None
         while True:
             record.number = max(map(int, job.records.list(ATTEMPTS)), default=0) + 1
             if job.records.create(record_name(record.number), asdict(record)):
@@ -84,10 +139,17 @@ class Attempt:
                 logger.warning(f"{job.url} is still running ({where}). Taking it over.")
         return cls(job, record)
 
-    def count(self, steps: int = 0, saving_seconds: float = 0.0) -> None:
+    def begin_steps(self) -> None:
+        """Only the first call counts."""
+        self._record.stepping_from = self._record.stepping_from or time.time()
+
+    def count(self, steps: int = 0, saving_seconds: float = 0.0, flushing_seconds: float = 0.0) -> None:
         """Add to this attempt's totals. They reach the store with the next heartbeat."""
         self._record.steps_computed += steps
         self._record.saving_seconds += saving_seconds
+        self._record.flushing_seconds += flushing_seconds
+        if steps:
+            self._record.stepped = time.time()
 
     def ensure_newest(self) -> None:
         """Raise Superseded if a later attempt does this one's batches. A new claim here would stop that attempt."""
@@ -102,9 +164,9 @@ class Attempt:
         self._ended.set()
         self._heart.join()
         self._record.ended = _ending(error)
-        if self._record.ended == "failed":
+        if self._record.ended in ("failed", "stalled"):
             known = isinstance(error, StepsafeError)
-            self._record.error = (str(error) if known else f"{type(error).__name__}: {error}")[:2000]
+            self._record.error = (str(error) if known else f"{type(error).__name__}: {error}")[:_LONGEST_ERROR]
         self._write(with_latest=self._record.ended != "superseded")
 
     def __enter__(self) -> Self:
@@ -149,8 +211,8 @@ def _ending(error: BaseException | None) -> str:
         return "stopped" if error.reason == "signal" else "paused"
     if isinstance(error, Superseded):
         return "superseded"
-    if isinstance(error, AttemptFailed) and error.was_killed:
-        return "killed"
+    if isinstance(error, AttemptFailed) and (error.was_killed or error.was_stalled):
+        return "stalled" if error.was_stalled else "killed"
     return "failed" if isinstance(error, Exception) else "stopped"
 
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack
-from typing import Protocol
+from typing import Any, Protocol
 
 from stepsafe.storage.attempts import Attempt
+from stepsafe.storage.backends.patience import patience_with
 from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.errors import Paused, PauseReason, paused
 from stepsafe.storage.format.history import CheckpointId
@@ -23,6 +24,7 @@ Capture = Callable[[], Captured]
 
 # In rising order, so that the highest over the ranks is the most urgent.
 _REASONS: list[PauseReason | None] = [None, "budget", "stop", "signal"]
+_LOOK_SECONDS = 0.1
 
 
 class Stop(Protocol):
@@ -76,7 +78,9 @@ class Checkpointer:
         self._open_attempt, self._mirror_url, self._max_staging_bytes = attempt, mirror, max_staging_bytes
         self._load: Callable[[CheckpointId], None] | None = None
         self._newest_listed: CheckpointId | None = None
-        self._attempt: Attempt | None = None
+        self.attempt: Attempt | None = None
+        self._owes_save = False
+        self._waited = 0.0
         self._mirror: Mirror | None = None
         self._writer: Writer | None = None
         self._opened = ExitStack()
@@ -120,35 +124,72 @@ class Checkpointer:
         if self._mirror_url:
             self._mirror = self._opened.enter_context(Mirror(self.checkpoints.job, self._mirror_url))
         if self._open_attempt:
-            self._attempt = self._opened.enter_context(self._open_attempt())
+            self.attempt = self._opened.enter_context(self._open_attempt())
 
     def prepare(self, captured: Captured) -> None:
         """Allocate memory for saves like this one, or refuse it before any work is spent. The cadence starts now."""
         self._ranks.each(lambda: self.writer.prepare(captured.state, captured.frozen))
         self._cadence.saved(self.writer.stats)
 
-    def step_done(self, step: int, capture: Capture, *, wanted: bool = False, last: bool = False) -> PauseReason | None:
+    def begin_steps(self) -> None:
+        """Call as the first new step begins. Until then the attempt's time counts as starting."""
+        if self.attempt:
+            self.attempt.begin_steps()
+
+    def step_done(
+        self, step: int, capture: Capture, *, wanted: bool = False, last: bool = False, cannot_wait: bool = False
+    ) -> PauseReason | None:
         """Count a step. Save it if a save is due, is `wanted`, or the loop must pause, and return why it must.
 
-        The final save follows the `last` step, so there only a signal causes a save and a pause.
+        The final save follows the `last` step, so there only a signal causes a save and a pause. While the store is
+        down, a save is put off to a later step, unless it `cannot_wait`.
         """
-        due, reason = self.decide(step, 1, wanted, last)
+        due, reason = self.decide(step, 1, wanted, last, cannot_wait=cannot_wait)
         if due:
             self.save_now(step, capture)
         return reason
 
     def decide(
-        self, step: int, steps: int, wanted: bool, last: bool, busy: bool = False
+        self,
+        step: int,
+        steps: int,
+        wanted: bool,
+        last: bool,
+        *,
+        cannot_wait: bool = False,
+        handed_in: Future[Any] | None = None,
     ) -> tuple[bool, PauseReason | None]:
-        """The first half of `step_done`, for a loop in another process: count `steps`, and say whether to save."""
+        """The first half of `step_done`, for a loop in another process: count `steps`, and say whether to save.
+
+        `handed_in` is that loop's last save. Until it is done, time is no reason for another.
+        """
         self.new_steps += steps
-        if self._attempt:
-            self._attempt.count(steps=steps)
+        if self.attempt:
+            self.attempt.count(steps=steps)
+        earlier = handed_in or self.writer.in_flight
+        is_busy = earlier is not None and not earlier.done()
         # Rank 0's clock decides, since only its saves include the commit.
-        wanted |= self._cadence.due(step, steps, busy) and self._ranks.rank == 0
-        urgency, due = self._ranks.highest([self._urgency(), int(wanted)])
+        wanted |= self._cadence.due(step, steps, is_busy and handed_in is not None) and self._ranks.rank == 0
+        votes = [self._urgency(), int(wanted or self._owes_save), int(is_busy), int(cannot_wait)]
+        urgency, due, is_any_busy, must_save = self._ranks.highest(votes)
         reason = _REASONS[urgency]
-        return (False, None) if last and reason != "signal" else (bool(due or reason), reason)
+        if last and reason != "signal":
+            return False, None
+        if reason or must_save:
+            return True, reason
+        self._owes_save = bool(due and is_any_busy and earlier and not self._lands(earlier))
+        return bool(due) and not self._owes_save, None
+
+    def _lands(self, save: Future[Any]) -> bool:
+        """Wait until this save is over on every rank. Returns False as soon as any finds the store down."""
+        patience, began = patience_with(self.checkpoints.url), time.perf_counter()
+        while (found := self._ranks.highest([int(not save.done()), int(patience.is_down)])) == [1, 0]:
+            wait([save], _LOOK_SECONDS)
+        waited = time.perf_counter() - began
+        if self.attempt:
+            self.attempt.count(saving_seconds=waited)
+        self._waited = 0.0 if found[0] else waited
+        return not found[0]
 
     def should_stop(self) -> PauseReason | None:
         """The most urgent reason that any rank has to pause. The caller ends its loop in its own way."""
@@ -156,7 +197,7 @@ class Checkpointer:
 
     def _urgency(self) -> int:
         own = self._stop.reason(self.new_steps) if self._stop else None
-        asked: PauseReason | None = "stop" if self._attempt and self._attempt.stop_requested else None
+        asked: PauseReason | None = "stop" if self.attempt and self.attempt.stop_requested else None
         return max(_REASONS.index(own), _REASONS.index(asked))
 
     def save_now(
@@ -174,14 +215,24 @@ class Checkpointer:
         self.saved_step = step
         if blocked is not None:
             self.writer.stats.last_blocked_seconds = blocked
+        if self.attempt:
+            self.attempt.count(saving_seconds=self.writer.stats.last_blocked_seconds)
+        # The cadence must know the whole cost, or it would keep saving faster than the store can write.
+        self.writer.stats.last_blocked_seconds += self._waited
+        self._owes_save, self._waited = False, 0.0
         self._cadence.saved(self.writer.stats)
-        if self._attempt:
-            self._attempt.count(saving_seconds=self.writer.stats.last_blocked_seconds)
         return pending
 
+    def flush(self) -> None:
+        """Wait until every save is durable."""
+        began = time.perf_counter()
+        self.writer.wait()
+        if self.attempt:
+            self.attempt.count(flushing_seconds=time.perf_counter() - began)
+
     def _committed(self, rows: list[Row]) -> None:
-        if self._attempt and (stalled := self.writer.stats.last_stall_seconds):
-            self._attempt.count(saving_seconds=stalled)
+        if self.attempt and (stalled := self.writer.stats.last_stall_seconds):
+            self.attempt.count(saving_seconds=stalled)
         if self._on_commit and self._ranks.rank == 0:
             self._on_commit(rows)
         if self._mirror:

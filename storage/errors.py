@@ -50,7 +50,7 @@ class AttemptFailed(StepsafeError):
     """The process doing the work died or raised. A fresh one may succeed."""
 
     retryable = True
-    was_killed = False
+    was_killed = was_stalled = False
 
 
 class StoreError(StepsafeError):
@@ -58,7 +58,7 @@ class StoreError(StepsafeError):
 
 
 class StoreUnavailable(StoreError):
-    """The store did not answer. This says nothing about what it holds."""
+    """The store did not answer. This says nothing about what it holds. Past `store_patience`, no retry follows."""
 
     retryable = True
 
@@ -123,3 +123,9 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence naming the nearest known word, to append to a message; empty if none is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f' Did you mean "{nearest[0]}"?' if nearest else ""
+
+
+def in_words(seconds: float) -> str:
+    """A duration in the unit that suits it."""
+    unit, size = ("h", 3600) if seconds >= 7200 else ("min", 60) if seconds >= 120 else ("s", 1)
+    return f"{round(seconds / size, 1 if seconds < 10 * size else None):g} {unit}"

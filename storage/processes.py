@@ -16,8 +16,12 @@ def this_process() -> dict[str, Any]:
     return {**process, "namespace": _pid_namespace()}
 
 
+def is_on_this_machine(process: dict[str, Any]) -> bool:
+    return bool((process["host"], process["namespace"]) == (socket.gethostname(), _pid_namespace()))
+
+
 def known_dead(process: dict[str, Any]) -> bool:
-    if (process["host"], process["namespace"]) != (socket.gethostname(), _pid_namespace()):
+    if not is_on_this_machine(process):
         return False
     try:
         found = psutil.Process(process["pid"])

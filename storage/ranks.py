@@ -8,6 +8,7 @@ import functools
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -188,6 +189,7 @@ class _RanksWriter(Writer):
         super().__init__(claim, retention, max_staging_bytes)
         self._ranks = ranks
         self._file_suffix = f"-r{ranks.rank}"
+        self._requests = ThreadPoolExecutor(1, "stepsafe-store")
 
     def _snapshot_of(self, state: Any, frozen: Iterable[torch.Tensor], views: Mapping[str, bytes]) -> Snapshot:
         """Rank 0's holds the whole tree. Any other rank's holds only its shards and `LocalShards`, by path."""
@@ -199,9 +201,14 @@ class _RanksWriter(Writer):
         return super()._snapshot_of(whole, frozen, views)
 
     def _finish(self, request: SaveRequest, write: Callable[[], Written], began: float) -> CheckpointId:
-        finish = super()._finish
+        finish, parts = super()._finish, list[Written]()
+
+        def commit() -> CheckpointId:
+            return request.entry if self._ranks.rank else finish(request, lambda: parts[0].merged(parts[1:]), began)
+
         try:
-            entry = self._ranks.combine(write, lambda parts: finish(request, lambda: parts[0].merged(parts[1:]), began))
+            self._ranks.combine(self._once_all_have_done(write).result, parts.extend)
+            entry = self._ranks.first(self._once_all_have_done(commit).result)
         except BaseException as error:
             self._failure = error
             raise
@@ -210,8 +217,16 @@ class _RanksWriter(Writer):
             self.stats.last_durable_seconds = time.perf_counter() - began
         return entry
 
+    def _once_all_have_done(self, work: Callable[[], T]) -> Future[T]:
+        """The ranks keep talking meanwhile, so that one which waits for the store is not taken for lost."""
+        done = self._requests.submit(work)
+        while self._ranks.highest([len(wait([done], self._ranks.timeout / 4).not_done)])[0]:
+            pass
+        return done
+
     def close(self) -> None:
         try:
             super().close()
         finally:
+            self._requests.shutdown(wait=False)
             self._ranks.close()

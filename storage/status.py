@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-import time
 from collections.abc import Container
 from dataclasses import dataclass, field, fields
 from datetime import UTC, datetime
@@ -15,10 +14,8 @@ from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import ATTEMPTS, Job
-from stepsafe.storage.processes import known_dead
+from stepsafe.storage.ledger import AttemptRecord, Ledger
 from stepsafe.storage.stream import MAIN, Stream
-
-SILENT_AFTER_SECONDS = 30.0
 
 _FOLDER = "done"
 _NAME = re.compile(r"(.+)\.([0-9]{1,18})\.([0-9a-f]{16})")
@@ -29,31 +26,6 @@ INEXACT, CHECKSUMS = "inexact", "step-checksums"
 # A stream with this ending holds bulky model state for the stream without it, and counts no steps.
 SIDE_STREAM_SUFFIX = "-state"
 _VIEWS_OF_THE_WHOLE = ("index.jsonl", "contact-sheet")
-
-
-@dataclass
-class AttemptRecord:
-    """`ended` is finished, paused, stopped (by a signal), failed, superseded or killed; None while it runs."""
-
-    number: int
-    resumed_from: int
-    started: float
-    heard: float
-    process: dict[str, Any]
-    lane: list[int]
-    details: dict[str, Any] = field(default_factory=dict)
-    steps_computed: int = 0
-    saving_seconds: float = 0.0
-    ended: str | None = None
-    error: str | None = None
-
-    @property
-    def running(self) -> bool:
-        recent = time.time() - self.heard < SILENT_AFTER_SECONDS
-        return self.ended is None and recent and not known_dead(self.process)
-
-    def overlaps(self, other: AttemptRecord) -> bool:
-        return self.lane == other.lane or self.lane[1] != other.lane[1]
 
 
 def record_name(number: int) -> str:
@@ -168,6 +140,18 @@ class JobStatus:
         kept = next((later.resumed_from for later in self.attempts if later.number > attempt.number), self.step)
         return min(attempt.steps_computed, max(0, attempt.resumed_from + attempt.steps_computed - kept))
 
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.attempts, self.steps_lost, self.step)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """The time that the remaining steps will take if nothing disturbs them. None if that is not known."""
+        if self.state == "finished":
+            return 0.0
+        pace = self.ledger.seconds_per_step
+        return None if pace is None or self.total_steps is None else pace * max(0, self.total_steps - self.step)
+
     def to_json(self) -> dict[str, Any]:
         attempts = [
             {
@@ -186,8 +170,12 @@ class JobStatus:
             }
             for attempt in self.attempts
         ]
+        ledger = self.ledger
         return {
             **vars(self),
+            "eta_seconds": None if (left := self.seconds_left) is None else round(left, 1),
+            "goodput": None if ledger.goodput is None else round(ledger.goodput, 4),
+            "seconds": {name: round(seconds, 3) for name, seconds in ledger.seconds.items()},
             "attempts": attempts,
             "preemptions": self.preemptions,
             "steps_lost": sum(map(self.steps_lost, self.attempts)),
@@ -241,10 +229,10 @@ def _state(attempts: list[AttemptRecord], finished: bool) -> str:
     ]
     if any(attempt.running for attempt in current):
         return "running"
-    endings = {attempt.ended for attempt in current}
+    endings = {attempt.outcome for attempt in current}
     if finished:
         return "finished"
-    return "failed" if "failed" in endings else "interrupted" if endings & {None, "killed"} else "paused"
+    return "failed" if "failed" in endings else "interrupted" if endings & {None, "killed", "stalled"} else "paused"
 
 
 def _outputs(job: Job) -> list[str]:

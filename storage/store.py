@@ -88,7 +88,7 @@ class Writer:
         self._committer = Committer(claim, retention)
         self._background = ThreadPoolExecutor(1, "stepsafe-commit")
         self._sequence = 0
-        self._in_flight: Future[CheckpointId] | None = None
+        self.in_flight: Future[CheckpointId] | None = None
         self._newest: tuple[CheckpointId, Manifest] | None = None
         self._failure: BaseException | None = None
 
@@ -157,7 +157,7 @@ class Writer:
         try:
             copy = self._stager.start(snapshot, request.entry.position.name + self._file_suffix, final)
             write = (lambda: copy.write().merged(others)) if others else copy.write
-            self._in_flight = self._background.submit(self._finish, request, write, began)
+            self.in_flight = self._background.submit(self._finish, request, write, began)
             self._background.submit(self._tidy)
         except BaseException as error:
             interrupted = StoreError(f"A save to {self._stream.label} was interrupted. Open a new writer.")
@@ -165,7 +165,7 @@ class Writer:
             raise
         self.stats.last_blocked_seconds = time.perf_counter() - began
         self.stats.blocked_seconds += self.stats.last_blocked_seconds
-        return self._in_flight
+        return self.in_flight
 
     def wait(self) -> None:
         """Block until every save is durable and what it replaced is gone."""
@@ -203,8 +203,8 @@ class Writer:
         return Snapshot.of(state, frozen, views, self._stager.layout)
 
     def _wait_until_durable(self) -> None:
-        if self._in_flight is not None:
-            self._in_flight.exception()
+        if self.in_flight is not None:
+            self.in_flight.exception()
         if self._failure is not None:
             raise self._failure
 

@@ -33,7 +33,7 @@ class Kind:
         return run(spec, runner)
 
 
-_KINDS = {
+KINDS = {
     "generate": Kind(
         "stepsafe.tasks.generation.job:plan_generation",
         "stepsafe.tasks.generation.job:run_generation",
@@ -53,7 +53,7 @@ _KINDS = {
 
 
 def kind_of(spec: JobSpec) -> Kind:
-    return _KINDS[spec.kind_name]
+    return KINDS[spec.kind_name]
 
 
 def verify_kind(job: Job, report: Verification, repair: bool) -> None:

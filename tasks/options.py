@@ -1,4 +1,4 @@
-"""A loop's checkpoint and budget options as plain values, and reading them as people type them."""
+"""A job's options for saving, pausing and staying alive as plain values, and reading them as people type them."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import datetime
 import re
 import zoneinfo
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.format.retention import Retention
@@ -46,6 +46,18 @@ class Saving:
     def cadence(self, default: Cadence) -> Cadence:
         rules = (self.every_steps, self.every_seconds, self.overhead)
         return Cadence(*rules) if any(rules) else default
+
+
+@dataclass(frozen=True)
+class Liveness:
+    """How a job meets hangs, warnings of preemption, and a store that is down."""
+
+    stall_timeout: float | Literal["auto", "off"] = "auto"
+    grace: float = 25.0
+    notices: str | None = None
+    store_patience: float = 1800.0
+    least_stall_timeout: float = 0.0
+    """Of `auto`. Ranks wait this long for each other, and then say which one was missing."""
 
 
 def parse_duration(value: Any) -> Any:

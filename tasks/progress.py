@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,10 @@ class Progress:
 
     step: int
     total: int | None
+    last: bool = field(default=False, compare=False)
+    """The loop has ended, so what follows is not timed as a step."""
+    place: str = field(default="", compare=False)
+    """Names the step in every attempt, if its number does not."""
 
 
 Listener = Callable[[Progress], None]

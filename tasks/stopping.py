@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import datetime
+import os
+import re
 import signal
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from stepsafe.storage.errors import Paused, PauseReason
@@ -17,30 +20,64 @@ from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.options import Budget, time_zone
 
 _DEFAULT_HANDLERS = (signal.SIG_DFL, signal.default_int_handler)
-_signalled = False
+_BUDGETS = "budgets"
+_signalled_at: float | None = None
 
 
 def stopped_by_signal() -> Paused:
     return Paused("Stopped by a signal. Run the job again to go on from its last checkpoint.", reason="signal")
 
 
-def _note_signal(_number: int, _frame: object) -> None:
-    global _signalled
-    _signalled = True
+def note_signal(*_signal: object) -> None:
+    """Have the loop save and pause after its step. Safe on any thread."""
+    global _signalled_at
+    _signalled_at = _signalled_at or time.monotonic()
 
 
-def signalled() -> bool:
-    return _signalled
+def signalled(seconds_ago: float = 0.0) -> bool:
+    return (at := _signalled_at) is not None and time.monotonic() - at >= seconds_ago
+
+
+def forget_signal() -> None:
+    global _signalled_at
+    _signalled_at = None
+
+
+class AsSigterm:
+    """Our handler of SIGUSR1, with which Slurm warns. A forked loader worker ignores it, and so lives to the save."""
+
+    def __init__(self) -> None:
+        self._owner = os.getpid()
+
+    def __call__(self, *_signal: object) -> None:
+        if os.getpid() == self._owner:
+            signal.raise_signal(signal.SIGTERM)
+
+
+def sigusr1_is_free() -> bool:
+    """Whether the program has no handler for it. One that C installed, as faulthandler does, shows only in /proc."""
+    handler = signal.getsignal(signal.SIGUSR1)
+    if handler == signal.SIG_DFL:
+        with suppress(OSError, IndexError):
+            caught = int(re.findall(r"SigCgt:\s*(\w+)", Path("/proc/self/status").read_text())[0], 16)
+            return not caught >> (signal.SIGUSR1 - 1) & 1
+    return handler == signal.SIG_DFL or isinstance(handler, AsSigterm)
+
+
+@contextmanager
+def handling(number: int, handler: Any) -> Iterator[None]:
+    before = signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        signal.signal(number, before)
 
 
 @contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """SIGTERM, which is how a machine announces its end, acts as Ctrl-C does."""
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
+    """SIGTERM and SIGUSR1, which is how a machine announces its end, act as Ctrl-C does."""
+    with handling(signal.SIGTERM, signal.default_int_handler), handling(signal.SIGUSR1, AsSigterm()):
         yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 @dataclass(frozen=True)
@@ -59,7 +96,7 @@ class Limits:
 
 
 class Stopper:
-    """Says when a loop must pause: after SIGTERM or SIGINT, or once its budget is spent."""
+    """Says when a loop must pause: after a stop signal, or once its budget is spent."""
 
     def __init__(self, limits: Limits | None = None) -> None:
         self._limits = limits or Limits()
@@ -67,7 +104,7 @@ class Stopper:
         self._owns_signals = False
 
     def reason(self, new_steps: int) -> PauseReason | None:
-        if _signalled:
+        if signalled():
             return "signal"
         return "budget" if self._limits.reached(new_steps) else None
 
@@ -79,18 +116,23 @@ class Stopper:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 if signal.getsignal(number) in _DEFAULT_HANDLERS:
-                    self._replaced[number], self._owns_signals = signal.signal(number, _note_signal), True
+                    self._replaced[number], self._owns_signals = signal.signal(number, note_signal), True
+            if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL and sigusr1_is_free():
+                self._replaced[signal.SIGUSR1] = signal.signal(signal.SIGUSR1, AsSigterm())
 
     def restore_signals(self) -> None:
         """Let signals act at once again. One that has come stays noted."""
         while self._replaced:
-            signal.signal(*self._replaced.popitem())
+            number, before = self._replaced.popitem()
+            if number != signal.SIGUSR1 or sigusr1_is_free():  # the loop may have installed its own since
+                signal.signal(number, before)
 
     def take_signal(self) -> bool:
         """Restore the handlers, and return whether a signal came. A loop inside another leaves it for the outer one."""
-        global _signalled
         self.restore_signals()
-        came, _signalled = _signalled, _signalled and not self._owns_signals
+        came = signalled()
+        if self._owns_signals:
+            forget_signal()
         return came
 
 
@@ -98,7 +140,7 @@ def limits_for(job: Job, budget: Budget, run_id: str) -> Limits:
     """What is left of the budget now. Its start is kept in the store, so a restart does not renew it."""
     if budget == Budget():
         return Limits()
-    name = f"budgets/{run_id}"
+    name = f"{_BUDGETS}/{run_id}"
     steps = committed_steps(job)
     if (start := job.records.get(name)) is None:
         job.records.create(name, {"time": time.time(), "step": steps})
@@ -110,6 +152,15 @@ def limits_for(job: Job, budget: Budget, run_id: str) -> Limits:
         deadline=None if budget.max_time is None else began + budget.max_time,
         stop_at=None if budget.stop_at is None else next_time_of_day(budget.stop_at, after=start["time"]),
     )
+
+
+def time_is_up_at(job: Job, budget: Budget, run_id: str, run_began: float) -> float | None:
+    """The Unix time at which the budget ends. It writes nothing, and so does not start the budget's clock."""
+    if budget.max_time is None and budget.stop_at is None:
+        return None
+    began: float = ((job.identity() and job.records.get(f"{_BUDGETS}/{run_id}")) or {"time": run_began})["time"]
+    ends = [began + budget.max_time] if budget.max_time else []
+    return min(ends + ([next_time_of_day(budget.stop_at, after=began)] if budget.stop_at else []))
 
 
 def next_time_of_day(stop_at: str, after: float) -> float:

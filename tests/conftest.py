@@ -20,6 +20,9 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
     HF_ASSETS_CACHE=tempfile.mkdtemp(prefix="stepsafe-assets-"),
+    STEPSAFE_NOTICE_URL="http://127.0.0.1:9",
+    # A spare would add seconds of imports to every job. The tests of recovery turn it on.
+    STEPSAFE_SPARE="off",
     WANDB_MODE="offline",
     WANDB_ERROR_REPORTING="false",
     # Tiny models run fastest on one thread. Where a test asks for more, they must not spin and starve other tests.

@@ -92,5 +92,7 @@ def stop(job: str, /, *, as_json: JsonFlag = False) -> None:
     asked = request_stop(found)
     if as_json:
         show_json({"url": found.url, "asked": asked})
+    elif asked:
+        show(f"{found.url} will save and pause in a few seconds.")
     else:
-        show(f"{found.url} will save and pause in a few seconds." if asked else f"{found.url} is not running.")
+        show(f"{found.url} is not running. If a process of it hangs, that is now ended.")

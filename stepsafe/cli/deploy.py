@@ -1,4 +1,4 @@
-"""`up` and `deploy`."""
+"""`up`, `worker` and `deploy`."""
 
 from __future__ import annotations
 
@@ -12,12 +12,15 @@ from typing import TYPE_CHECKING, Any
 from stepsafe.cli.options import JsonFlag, Overrides, Repeated, Store
 from stepsafe.cli.output import show, show_json, tell
 from stepsafe.storage.errors import BadInput
+from stepsafe.tasks.options import parse_duration
 from stepsafe.tasks.stopping import stopping_on_sigterm
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
 
 logger = logging.getLogger(__name__)
+
+_LOST_AFTER_SECONDS, _LEAST_LOST_AFTER_SECONDS = 30, 10
 
 
 def up(*, port: int = 4200, database: str | None = None) -> None:
@@ -37,8 +40,44 @@ def up(*, port: int = 4200, database: str | None = None) -> None:
         show(f"For Prefect's own commands: export PREFECT_API_URL={address}/api")
 
     with stopping_on_sigterm():
-        serve(port, database, announce)
+        serve(port, database, _LOST_AFTER_SECONDS, announce)
     tell("Stopped. Jobs that were running go on at the next `stepsafe up`.")
+
+
+def worker(
+    *,
+    pool: str = "stepsafe",
+    name: str | None = None,
+    limit: int | None = None,
+    lost_after: str = f"{_LOST_AFTER_SECONDS}s",
+) -> None:
+    """Do a work pool's runs on this machine, until Ctrl-C. A run that crashes or loses its machine restarts at once.
+
+    Example: `stepsafe worker --pool gpus --limit 1`
+
+    Args:
+        pool: A process pool on the configured Prefect server. It is created if it is missing.
+        name: The pool worker's name in the UI.
+        limit: The most runs to do at one time.
+        lost_after: Restart any run of the pool that has had no heartbeat for this long.
+    """
+    try:
+        seconds = parse_duration(lost_after)
+    except ValueError as error:
+        raise BadInput(f"--lost-after: {error}.") from None
+    if seconds < _LEAST_LOST_AFTER_SECONDS:
+        raise BadInput(f"--lost-after must be at least {_LEAST_LOST_AFTER_SECONDS}s, or healthy runs would look lost.")
+    if limit is not None and limit < 1:
+        raise BadInput("--limit must be at least 1. Leave it out for no limit.")
+
+    from stepsafe.deployments.api import connected
+    from stepsafe.deployments.pools import require_process_pool
+    from stepsafe.deployments.worker import work
+
+    with stopping_on_sigterm(), connected() as client:
+        require_process_pool(client, pool)
+        work(pool, seconds, lambda: show(f'Working for the pool "{pool}".'), name, limit)
+    tell("Stopped. Runs that were at work here go on at the next pool worker.")
 
 
 def deploy(
@@ -124,7 +163,7 @@ def _job_variables(arguments: Sequence[str]) -> dict[str, Any]:
 
 def _warn_of_no_worker(client: SyncPrefectClient, pool: str) -> None:
     if not any(worker.status.value == "ONLINE" for worker in client.read_workers_for_work_pool(pool)):
-        logger.warning('No worker of the pool "%s" is online. Runs wait for `prefect worker start`.', pool)
+        logger.warning('No worker of the pool "%s" is online. Runs wait for `stepsafe worker`.', pool)
 
 
 def _page(client: SyncPrefectClient, path: str) -> str:

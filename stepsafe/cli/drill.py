@@ -18,7 +18,7 @@ _JOB_FILES = (".yaml", ".yml", ".toml", ".json")
 
 def drill(
     *file: Words,
-    kills: int = 5,
+    kills: int = 7,
     seed: int = 0,
     steps: int | None = None,
     store: str | None = None,
@@ -31,7 +31,7 @@ def drill(
 
     Args:
         file: The job file, whose own store is not touched. Or after `--`, a command to compare with its bare run.
-        kills: How many faults. Five make one of each kind.
+        kills: How many faults. Seven make one of each kind.
         seed: Decides which fault strikes when.
         steps: Stop every run after this many steps, without changing the job's schedule.
         store: A folder or URL to hold the scratch jobs, in place of a temporary folder.

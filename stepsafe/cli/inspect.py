@@ -12,7 +12,7 @@ from stepsafe.cli import output
 from stepsafe.cli.options import JsonFlag
 from stepsafe.storage.address import parse_address, select_checkpoint
 from stepsafe.storage.backends import default_store, open_files
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, suggestion
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, in_words, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status, step_streams
@@ -48,8 +48,14 @@ def status(job: str, /, *, as_json: JsonFlag = False) -> None:
         return
     output.show(
         f"preemptions: {found['preemptions']}, steps lost: {found['steps_lost']}, "
-        f"time spent saving: {found['saving_seconds']:.2f} s\n"
+        f"time spent saving: {found['saving_seconds']:.2f} s"
     )
+    if found["goodput"] is not None:
+        spent = ", ".join(f"{name} {in_words(seconds)}" for name, seconds in found["seconds"].items())
+        output.show(f"goodput: {found['goodput']:.0%} ({spent})")
+    if found["eta_seconds"]:
+        output.show(f"time left: about {in_words(found['eta_seconds'])}")
+    output.show()
     output.show_table(
         ["attempt", "started", "host", "from step", "ran", "ended"],
         [

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import errno
 import functools
+import itertools
 import logging
 import math
 import os
@@ -13,7 +14,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from stepsafe.storage.errors import BadInput, StepsafeError, StoreError, StoreFull, StoreUnavailable
+from stepsafe.storage.backends.patience import Patience, patience_with
+from stepsafe.storage.errors import BadInput, StepsafeError, StoreError, StoreFull, StoreUnavailable, in_words
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -21,6 +23,7 @@ Bytes = bytes | bytearray | memoryview
 
 TRIES = 5
 FIRST_BACKOFF_SECONDS = 0.25
+_MOST_DOUBLINGS = 4
 _DEFAULT_TIMEOUT_SECONDS = 20.0
 _BYTES_PER_TIMEOUT = 16 << 20
 
@@ -39,7 +42,8 @@ _FIXES: dict[int | None, str] = {
 class Files(ABC):
     """Paths are relative and use "/". Only a read raises FileNotFoundError, and only when the store said so.
 
-    Any other failure is a StoreError, or StoreUnavailable once the tries are spent. Nothing is cached.
+    Any other failure is a StoreError, or StoreUnavailable once the tries and any `Patience` are spent.
+    Nothing is cached.
     """
 
     url: str
@@ -54,7 +58,9 @@ class Files(ABC):
 
     def read_into(self, path: str, buffer: memoryview, limit: int) -> Bytes:
         """Like `read`, but free to use the given page-aligned buffer in place of fresh memory."""
-        return self._request("read", path, lambda: self._read_into(path, buffer, limit))
+        data = self._request("read", path, lambda: self._read_into(path, buffer, limit))
+        patience_with(self.url).on_activity(0)
+        return data
 
     def list(self, folder: str = "") -> dict[str, int]:
         """The names and sizes of the files directly in a folder. A missing folder is empty."""
@@ -72,6 +78,7 @@ class Files(ABC):
     def write(self, path: str, data: Bytes) -> None:
         """Write a file whose name nobody else uses. It is durable once its folder has been `sync`ed."""
         self._request("write", path, lambda: self._write(path, data))
+        patience_with(self.url).on_activity(0)
 
     def sync(self, folder: str) -> None:
         self._request("write", folder, lambda: self._sync(folder))
@@ -134,25 +141,52 @@ class Files(ABC):
         return unfinished
 
     def _request(self, verb: str, path: str, operation: Callable[[], T]) -> T:
-        for tries_done in range(TRIES):
-            if tries_done:
+        patience, began, request, answered = patience_with(self.url), time.monotonic(), object(), True
+        try:
+            for tries in itertools.count(1):
+                try:
+                    return operation()
+                except StepsafeError as error:
+                    answered = not isinstance(error, StoreUnavailable)
+                    raise
+                except Exception as error:
+                    self._raise_if_final(verb, path, error)
+                    waits = patience.failed(request, began, _describe(error))
+                    if patience.is_spent or (tries >= TRIES and not waits):
+                        answered = False
+                        raise self._unavailable(f"Cannot {verb} {self.locate(path)}", tries, error, patience) from error
+                    self._before_retry(error)
                 # A private generator: the global one belongs to the user's training run.
-                time.sleep(FIRST_BACKOFF_SECONDS * 2 ** (tries_done - 1) * random.SystemRandom().uniform(0.5, 1))
-            try:
-                return operation()
-            except StepsafeError:
-                raise
-            except Exception as error:
-                if verb == "read" and isinstance(error, FileNotFoundError):
-                    raise FileNotFoundError(errno.ENOENT, "no such file", self.locate(path)) from None
-                if fix := self._fix(error):
-                    refusal = StoreFull if fix == FULL else StoreError
-                    raise refusal(f"Cannot {verb} {self.locate(path)}: {_describe(error)}. {fix}.") from error
-                failure = error
-        raise StoreUnavailable(
-            f"Cannot {verb} {self.locate(path)} after {TRIES} tries: {_describe(failure)}. "
-            "Check that the store is up and reachable, then run again; nothing committed is lost."
-        ) from failure
+                jitter = random.SystemRandom().uniform(0.5, 1)
+                backoff = FIRST_BACKOFF_SECONDS * 2 ** min(tries - 1, _MOST_DOUBLINGS) * jitter
+                patience.on_activity(backoff + request_timeout(_BYTES_PER_TIMEOUT))
+                time.sleep(backoff)
+            raise AssertionError
+        finally:
+            patience.ended(request, answered)
+
+    def _raise_if_final(self, verb: str, path: str, error: Exception) -> None:
+        if verb == "read" and isinstance(error, FileNotFoundError):
+            raise FileNotFoundError(errno.ENOENT, "no such file", self.locate(path)) from None
+        if fix := self._fix(error):
+            refusal = StoreFull if fix == FULL else StoreError
+            raise refusal(f"Cannot {verb} {self.locate(path)}: {_describe(error)}. {fix}.") from error
+
+    def _unavailable(self, what: str, tries: int, cause: Exception, patience: Patience) -> StoreUnavailable:
+        spent = f"{in_words(patience.seconds)} (store_patience)" if patience.is_spent else f"{tries} tries"
+        error = StoreUnavailable(
+            f"{what} after {spent}: {_describe(cause)}. "
+            f"{self._advice(cause)}, then run again; nothing committed is lost."
+        )
+        error.retryable = not patience.is_spent
+        return error
+
+    def _advice(self, error: Exception) -> str:
+        """What the user can do about an error that retries have not cured."""
+        return "Check that the store is up and reachable"
+
+    def _before_retry(self, error: Exception) -> None:  # noqa: B027  (most stores need nothing)
+        pass
 
     def _fix(self, error: Exception) -> str | None:
         """What the user must do about an error that no retry can cure; None if a retry may."""

@@ -23,7 +23,13 @@ from stepsafe.storage.errors import BadInput
 
 T = TypeVar("T")
 
-_RETRY_CODES = {
+_EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
+_RETRY_CODES = _EXPIRED_CODES | {
+    "Throttling",
+    "ThrottlingException",
+    "RequestThrottled",
+    "RequestLimitExceeded",
+    "SlowDown",
     "RequestTimeout",
     "ConditionalRequestConflict",
     "BadDigest",
@@ -146,7 +152,7 @@ class S3Files(Files):
             return _CREDENTIALS
         if isinstance(error, exceptions.ParamValidationError):
             return "Check the bucket's name"
-        if not isinstance(error, exceptions.ClientError):
+        if not isinstance(error, exceptions.ClientError) or _code(error) in _RETRY_CODES:
             return None
         if _code(error) == "NoSuchBucket":
             return f'Create the bucket "{self._bucket}", or check its name and AWS_ENDPOINT_URL'
@@ -154,8 +160,15 @@ class S3Files(Files):
             return f"{_CREDENTIALS} and what they may do in this bucket"
         if _status(error) == 507:
             return FULL
-        curable = _status(error) >= 500 or _status(error) in _RETRY_STATUSES or _code(error) in _RETRY_CODES
+        curable = _status(error) >= 500 or _status(error) in _RETRY_STATUSES
         return None if curable else "Check the store's URL, region and AWS_ENDPOINT_URL"
+
+    def _before_retry(self, error: Exception) -> None:
+        if _has_expired(error):
+            _filesystem.cache_clear()  # a new session reads the credentials again, which someone may have renewed
+
+    def _advice(self, error: Exception) -> str:
+        return "The S3 credentials have expired. Renew them" if _has_expired(error) else super()._advice(error)
 
     def _folder_key(self, folder: str) -> str:
         key = join(self._prefix, folder)
@@ -213,6 +226,10 @@ def _filesystem(options: str, process: int, settings: tuple[tuple[str, str], ...
 
 def _sizes(page: dict[str, Any], prefix: str) -> dict[str, int]:
     return {each["Key"][len(prefix) :]: each["Size"] for each in page.get("Contents", ()) if each["Key"][-1] != "/"}
+
+
+def _has_expired(error: Exception) -> bool:
+    return isinstance(error, exceptions.ClientError) and _code(error) in _EXPIRED_CODES
 
 
 def _code(error: Any) -> str:

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .startup import outlive_signal
 from .wire import Message, Wire
 
 Raise = Callable[[Message], NoReturn]
@@ -85,23 +86,30 @@ class Link:
         self.ask(what, **fields)
         raise AssertionError(f"the keeper let the program go on after {what}")
 
-    def catch_sigterm(self, in_place_of_theirs: bool) -> Callable[[], object]:
-        """From now on SIGTERM is noted, and the next step saves and stops. Returns what undoes this."""
-        before = signal.getsignal(signal.SIGTERM)
-        if threading.current_thread() is not threading.main_thread() or not (
-            in_place_of_theirs or before == signal.SIG_DFL
-        ):
-            return lambda: None
+    def catch_signals(self, in_place_of_theirs: bool) -> Callable[[], object]:
+        """From now on SIGTERM and SIGUSR1 are noted, and the next step saves and stops. Returns what undoes this.
+
+        A handler for SIGUSR1 always stays, and one for SIGTERM unless ours is to be `in_place_of_theirs`.
+        """
         owner = os.getpid()
 
         def note(number: int, _frame: object) -> None:
-            if os.getpid() != owner:  # a forked pool ends its workers with SIGTERM
+            if os.getpid() != owner and number == signal.SIGTERM:  # a forked pool ends its workers with it
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             self.signalled = True
 
-        signal.signal(signal.SIGTERM, note)
-        return lambda: signal.getsignal(signal.SIGTERM) is note and signal.signal(signal.SIGTERM, before)
+        is_free = {
+            signal.SIGTERM: in_place_of_theirs or signal.getsignal(signal.SIGTERM) == signal.SIG_DFL,
+            signal.SIGUSR1: not handles_sigusr1(),
+        }
+        is_main = threading.current_thread() is threading.main_thread()
+        replaced = {number: signal.signal(number, note) for number, free in is_free.items() if free and is_main}
+        return lambda: [signal.signal(*each) for each in replaced.items() if signal.getsignal(each[0]) is note]
+
+
+def handles_sigusr1() -> bool:
+    return signal.getsignal(signal.SIGUSR1) not in (signal.SIG_DFL, outlive_signal)
 
 
 def flush_output() -> None:

@@ -21,7 +21,7 @@ import torch
 from . import buckets, witness
 from .carried import find
 from .generators import global_generators, set_state, set_states, states_of
-from .link import Link, flush_output, rank_and_count
+from .link import Link, flush_output, handles_sigusr1, rank_and_count
 from .loaders import held, hooks
 from .loaders.cursors import Cursor
 from .loaders.passes import Pass, WayBack, describe
@@ -78,7 +78,7 @@ class Phase:
         self._settings: dict[tuple[str, str], Any] = {}
         self._boundaries = self._saves = 0
         self._opening: Message | None = None
-        self._release_sigterm: Callable[[], object] = lambda: None
+        self._release_signals: Callable[[], object] = lambda: None
         self._is_open = self._wants_checksums = False
 
     def open(
@@ -94,9 +94,10 @@ class Phase:
         self.require("torch", hooks.missing_hooks())
         described = {"phase": self.name, "ranks": ranks, "total_steps": total, "settings": settings or {}}
         about = {"conditions": witness.conditions(), "sources": witness.sources()}
-        reply = self.link.ask("open", rank=rank, described=described | about)
+        handlers = [os.getpid()] if handles_sigusr1() else []
+        reply = self.link.ask("open", rank=rank, described=described | about, sigusr1_pids=handlers)
         self.step, self._wants_checksums, self._is_open = reply["step"], True, True
-        self._release_sigterm = self.link.catch_sigterm(takes_sigterm or self.link.owns_process)
+        self._release_signals = self.link.catch_signals(takes_sigterm or self.link.owns_process)
         if FILE in reply:
             self._tensors = SharedMemory(reply[FILE]).tensors(reply["slots"])
             self._document = document_in(self._tensors)
@@ -113,7 +114,7 @@ class Phase:
 
     def close(self) -> None:
         """Call however the phase has ended."""
-        self._release_sigterm()
+        self._release_signals()
         if self._is_open:
             self._is_open, Phase.awaiting_first_save = False, None
             self.link.ask("close", signalled=self.link.signalled)

@@ -18,7 +18,7 @@ from contextlib import suppress
 from types import CodeType, ModuleType
 from typing import Any, NoReturn
 
-from . import ownership
+from . import ownership, stack_dumps
 from .patching import unknown_version
 from .rewriting import HOOKS, compile_watched
 from .wire import ADDRESS, TRACE, Wire
@@ -68,9 +68,15 @@ def protect(address: str) -> None:
         os._exit(1)
     lifeline.send({"what": "started", "name": [os.environ.get("RANK"), sys.argv]})
     _seed(lifeline.receive()["seed"])
+    stack_dumps.dump_on_request()
+    signal.signal(signal.SIGUSR1, outlive_signal)
     _thread.start_new_thread(_die_with_keeper, (lifeline,))
     _after_import.extend((module, _installer(f"adapters.{adapter}")) for module, adapter in _ADAPTERS.items())
     _rewrite_own_files()
+
+
+def outlive_signal(_number: int, _frame: object) -> None:
+    """Slurm may send SIGUSR1 to every process. A launcher or a loader worker that died of it would cost the save."""
 
 
 def _installer(name: str) -> Callable[[ModuleType], object]:

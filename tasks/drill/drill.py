@@ -20,12 +20,12 @@ from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, 
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status, progress_of
-from stepsafe.tasks.drill.faults import DAMAGE, FREEZE, SIGTERM, Fault, Trace, damage_newest, plan_faults
+from stepsafe.tasks.drill.faults import DAMAGE, FREEZE, HANG, KINDS, SIGTERM, Fault, Trace, damage_newest, plan_faults
 from stepsafe.tasks.drill.programs import Result, Workspace
 from stepsafe.tasks.kinds import kind_of
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.process.supervisor import Supervisor
-from stepsafe.tasks.specs.base import BudgetSpec, JobSpec
+from stepsafe.tasks.specs.base import BudgetSpec, JobSpec, LivenessSpec
 from stepsafe.tasks.specs.command import CommandJob
 from stepsafe.tasks.specs.job_file import load_job
 from stepsafe.tasks.stopping import stopped_by_signal
@@ -37,6 +37,7 @@ _HEADLINES = {
 }
 
 _POLL_SECONDS = 0.05
+_SECONDS_OF_A_HANG = 1.0
 
 logger = logging.getLogger(__name__)
 
@@ -139,6 +140,8 @@ class Leg:
         while wait([self._outcome], _POLL_SECONDS).not_done:
             if self.is_frozen:
                 return
+            if self._fault is not None and self._fault.kind == HANG and self.struck():
+                self._runner.hurry_the_watchdog()
         self._outcome.result()
 
     def finish(self) -> None:
@@ -173,6 +176,11 @@ class _Runner(DirectRunner):
         self.run_id = "drill"  # the legs are restarts of one run, and share its budget
         self._trace, self._orders = trace, orders
 
+    def hurry_the_watchdog(self) -> None:
+        for supervisor in list(self._supervisors.values()):
+            if watchdog := supervisor.watchdog:
+                watchdog.fixed_limit = _SECONDS_OF_A_HANG
+
     def _new_supervisor(self, environment: Mapping[str, str], processes: int, launcher: Sequence[str]) -> Supervisor:
         return _Supervisor(self._trace, self._orders, environment, processes, launcher)
 
@@ -180,6 +188,7 @@ class _Runner(DirectRunner):
 class _Supervisor(Supervisor):
     def __init__(self, trace: Trace, orders: dict[str, Any], *options: Any) -> None:
         super().__init__(*options)
+        self.spare.is_wanted = False  # each leg has a supervisor of its own
         self._trace, self._orders = trace, orders
 
     def call(self, function: str, /, **arguments: Any) -> Any:
@@ -195,7 +204,7 @@ class _Supervisor(Supervisor):
 def drill(
     file: str | os.PathLike[str],
     *,
-    kills: int = 5,
+    kills: int = len(KINDS),
     seed: int = 0,
     steps: int | None = None,
     store: str | None = None,
@@ -337,7 +346,7 @@ class _BareProgram:
 
 def _rehearsal(spec: JobSpec, store: str, interval: int | None) -> JobSpec:
     """The same work in another place, with nothing that reaches outside it."""
-    fields: dict[str, Any] = {**spec.model_dump(), "store": store, "retries": 0}
+    fields: dict[str, Any] = {**spec.model_dump(), **LivenessSpec().model_dump(), "store": store, "retries": 0}
     if interval is not None:
         fields["checkpoint"] |= {"every_steps": interval, "every_seconds": None, "overhead": None}
     if fields["kind"] != "generate":

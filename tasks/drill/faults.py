@@ -14,7 +14,8 @@ from stepsafe.storage.job import Job
 
 MID_STEP, MID_SAVE = "SIGKILL in mid-step", "SIGKILL in mid-save"
 SIGTERM, DAMAGE, FREEZE = "SIGTERM", "damaged checkpoint", "frozen writer"
-KINDS = (MID_STEP, MID_SAVE, SIGTERM, DAMAGE, FREEZE)
+HANG, OUTAGE = "hung process", "store down"
+KINDS = (MID_STEP, MID_SAVE, SIGTERM, DAMAGE, FREEZE, HANG, OUTAGE)
 
 
 @dataclass(frozen=True)

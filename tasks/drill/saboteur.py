@@ -24,8 +24,12 @@ from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, listening
 from stepsafe.tasks.training.run import current
 
-_SIGNALS = {faults.SIGTERM: signal.SIGTERM, faults.DAMAGE: signal.SIGTERM, faults.FREEZE: signal.SIGSTOP}
-
+_SIGNALS = {
+    **dict.fromkeys([faults.SIGTERM, faults.DAMAGE, faults.OUTAGE], signal.SIGTERM),
+    **dict.fromkeys([faults.FREEZE, faults.HANG], signal.SIGSTOP),
+}
+# Longer than a request is tried again when nothing waits for the store.
+_OUTAGE_SECONDS = 4.5
 
 _saboteurs: list[Saboteur] = []
 
@@ -78,13 +82,30 @@ class Saboteur:
         if fault.kind == faults.MID_SAVE:
             self._due = True
         elif self._due:
-            self._strike()  # the step was quicker than the timer
+            self._strike()  # the step was quicker than the timer, or has been made with no store
         elif self._end is None or self._step < self._end:
             self._due = True
             if fault.kind == faults.MID_STEP:
                 threading.Timer(fault.instant * step_seconds, self._strike).start()
+            elif fault.kind == faults.OUTAGE:
+                self._take_the_store_away()
             else:
                 self._strike()
+
+    def _take_the_store_away(self) -> None:
+        """For this process only. The next step ends with SIGTERM, so its save has to outlast the outage."""
+        request, back_at = Files._request, time.monotonic() + _OUTAGE_SECONDS
+
+        def request_while_down(files: Files, verb: str, path: str, operation: Callable[[], Any]) -> Any:
+            def unless_down() -> Any:
+                if time.monotonic() < back_at:
+                    raise ConnectionRefusedError("the drill has taken it away")
+                return operation()
+
+            return request(files, verb, path, unless_down)
+
+        patched: Any = Files
+        patched._request = request_while_down
 
     def _strike(self) -> None:
         with self._striking:

@@ -309,7 +309,8 @@ class BatchGenerator:
             if (goal := assignment.goal_if(loop.total)) != self.goal:
                 self.goal = goal
                 set_goal(self.job, goal, assignment.batches)
-            report(Progress(assignment.steps_done + step, goal))
+            place = f"{'the decoding' if step == loop.total else f'step {step + 1}'} of {assignment.batch.stream}"
+            report(Progress(assignment.steps_done + step, goal, step == loop.total, place))
 
         def on_resume(loop: Loop) -> None:
             logger.info("%s: resuming at step %d of %s", assignment.label, loop.journal.step, loop.total or "?")

@@ -40,6 +40,7 @@ def plan_generation(spec: GenerateJob) -> dict[str, Any]:
 
 
 def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = None) -> Outcome:
+    runner.look_after(spec.url, spec.liveness(), spec.budget.options())
     job = Job(spec.url)
     batches, outputs, devices = runner.run_task(
         "plan", lambda: _prepare(spec, job, runner, is_spread=spread is not None), job=job, retries=spec.retries
@@ -71,6 +72,7 @@ def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = No
 
 def run_share(spec: GenerateJob, runner: Runner, share: Share) -> Outcome:
     """One worker's part of a job that its parent has planned. The parent reports the batches that fail."""
+    runner.look_after(spec.url, spec.liveness(), spec.budget.options(), share.run_id)
     job = Job(spec.url)
 
     def look() -> tuple[list[Batch], Outputs, list[str]]:

@@ -12,6 +12,9 @@ import xxhash
 
 from stepsafe.storage.errors import BadInput, suggestion
 
+loaded_packages: set[str] = set()
+"""Those that a function has been loaded from. They are the user's own, even if they are installed."""
+
 
 def split_reference(reference: str) -> tuple[str, str]:
     """Returns the file or module, and the name of the function in it."""
@@ -42,6 +45,7 @@ def source_hash(function: Callable[..., Any]) -> str | None:
 
 
 def _import_module(name: str) -> ModuleType:
+    loaded_packages.update({name.partition(".")[0]} - {"stepsafe"})
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:

@@ -13,8 +13,6 @@ from typing import Any
 
 Message = dict[str, Any]
 
-# How long a child may take to save once told to stop. Prefect's workers kill a flow after 30 s.
-GRACE_SECONDS = 25
 _LONGEST_SOCKET_FOLDER = 70
 
 

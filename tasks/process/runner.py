@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextvars
 import logging
+import os
+import signal
 import threading
 import uuid
 from abc import ABC, abstractmethod
@@ -14,13 +16,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, Self, TypeVar
 
+from stepsafe.storage.backends.patience import Patience, patience_with
 from stepsafe.storage.errors import JobFailed, StepsafeError, StoreUnavailable
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
 from stepsafe.storage.stream import Stream
+from stepsafe.tasks.options import Budget, Liveness
+from stepsafe.tasks.process.lookout import Lookout
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.progress import Progress, listening
-from stepsafe.tasks.stopping import stopped_by_signal
+from stepsafe.tasks.stopping import AsSigterm, handling, sigusr1_is_free, stopped_by_signal
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +63,22 @@ class Outcome:
     pictures: Sequence[str] = ()
 
 
+class _PassingOn(AsSigterm):
+    """Where the user's code has a handler for SIGUSR1, the signal is for that code."""
+
+    def __init__(self, supervisors: Mapping[str, Supervisor]) -> None:
+        super().__init__()
+        self._supervisors = supervisors
+
+    def __call__(self, *_signal: object) -> None:
+        pids = [pid for supervisor in list(self._supervisors.values()) for pid in supervisor.sigusr1_pids]
+        for pid in pids:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGUSR1)
+        if not pids:
+            super().__call__()
+
+
 class Runner(ABC):
     """Owns one run's child processes. `environment` reaches only them, so it may hold secrets."""
 
@@ -67,6 +88,9 @@ class Runner(ABC):
         self.stopping = threading.Event()
         self.terminal: int | None = None
         """The file that a user's program may have as its stdout. With none, its output goes to the log."""
+        self.trusts_store = False
+        """Whether a store that does not answer at the start is down, and not mistyped."""
+        self._lookout, self._opened = Lookout(), ExitStack()
         self._supervisors: dict[str, Supervisor] = {}
         self._committed: dict[tuple[str, str | None], int] = {}
         self._lock = threading.RLock()
@@ -77,9 +101,22 @@ class Runner(ABC):
     def __exit__(self, _type: object, error: BaseException | None, _traceback: object) -> None:
         if error is not None and not isinstance(error, Exception):
             self.stop()
-        with ExitStack() as closing:
+        with self._opened as closing:
             for supervisor in self._supervisors.values():
                 closing.callback(supervisor.close, error)
+
+    def look_after(self, url: str, liveness: Liveness, budget: Budget, budget_id: str | None = None) -> None:
+        """Call before the first request to the store. From here on, hangs, outages and warnings are dealt with."""
+        url, gives_up = Job(url).url, self.stopping.is_set
+        self._lookout = Lookout(url, self.run_id, liveness, budget, budget_id or self.run_id)
+        trusted = self.trusts_store or liveness.store_patience != Liveness.store_patience
+        self._opened.enter_context(Patience(url, liveness.store_patience, gives_up=gives_up, has_answered=trusted))
+        if threading.current_thread() is threading.main_thread() and sigusr1_is_free():
+            self._opened.enter_context(handling(signal.SIGUSR1, _PassingOn(self._supervisors)))
+        if liveness.notices:
+            from stepsafe.tasks.process.notices import watching  # httpx is slow to import
+
+            self._opened.enter_context(watching(liveness.notices, self.stop))
 
     def supervisor(
         self, environment: Mapping[str, str] | None = None, processes: int = 1, launcher: Sequence[str] = ()
@@ -91,6 +128,7 @@ class Runner(ABC):
                 raise stopped_by_signal()
             if key not in self._supervisors:
                 self._supervisors[key] = self._new_supervisor(environment or {}, processes, launcher)
+            self._supervisors[key].lookout = self._lookout
             return self._supervisors[key]
 
     def _new_supervisor(self, environment: Mapping[str, str], processes: int, launcher: Sequence[str]) -> Supervisor:
@@ -131,11 +169,14 @@ class Runner(ABC):
         key = job.url, stream
         if first_look_only and key in self._committed:
             return False
-        with suppress(StoreUnavailable):
+        try:
             steps = committed_steps(job) if stream is None else newest_step(job, stream)
-            before, self._committed[key] = self._committed.get(key, steps), steps
-            return steps > before
-        return False
+        except StoreUnavailable as error:
+            if not error.retryable:
+                raise
+            return False
+        before, self._committed[key] = self._committed.get(key, steps), steps
+        return steps > before
 
 
 def newest_step(job: Job, stream: str) -> int:
@@ -159,12 +200,13 @@ class Retries(Generic[T]):
             raise stopped_by_signal()
         self._stepped = False
         self._runner.advanced(self._job, self._stream, first_look_only=True)
+        outages = patience_with(self._job.url).outages
         try:
             with listening(partial(self._note, threading.current_thread())):
                 return self._work()
         except StepsafeError as error:
             if error.retryable:
-                self._count(error)
+                self._count(error, outages)
             raise
 
     def _note(self, own: threading.Thread, _progress: Progress) -> None:
@@ -174,8 +216,10 @@ class Retries(Generic[T]):
     def _delay(self) -> int:
         return min(1 << (self.failures_in_a_row - 1), _LONGEST_DELAY_SECONDS) if self.failures_in_a_row else 0
 
-    def _count(self, error: StepsafeError) -> None:
+    def _count(self, error: StepsafeError, earlier_outages: int) -> None:
+        """A try that met an outage of the store is not counted, since that may have been the cause."""
         progressed = self._runner.advanced(self._job, self._stream) and self._stepped
+        progressed |= patience_with(self._job.url).outages > earlier_outages
         self.failures_in_a_row = 0 if progressed else self.failures_in_a_row + 1
         if self.failures_in_a_row > self._retries:
             times = "once" if self.failures_in_a_row == 1 else f"{self.failures_in_a_row} times in a row"

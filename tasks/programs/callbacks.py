@@ -21,10 +21,11 @@ from stepsafe.tasks.agent.adapters import lightning, trainer
 from stepsafe.tasks.agent.link import Link, rank_and_count
 from stepsafe.tasks.agent.phase import SEVERAL_MACHINES
 from stepsafe.tasks.agent.wire import ADDRESS, Message
+from stepsafe.tasks.process.unsupervised import looking_after
 from stepsafe.tasks.programs.identity import KIND
 from stepsafe.tasks.programs.keeper import Keeper, Options
 from stepsafe.tasks.programs.server import Server
-from stepsafe.tasks.specs.base import BudgetSpec
+from stepsafe.tasks.specs.base import BudgetSpec, LivenessSpec
 from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import TrainCheckpoints
 from stepsafe.tasks.stopping import Limits, limits_for
@@ -47,6 +48,8 @@ class _Protection:
         **options: Any,
     ) -> None:
         budget = {name: options.pop(name) for name in BudgetSpec.model_fields if name in options}
+        alive = {name: options.pop(name) for name in LivenessSpec.model_fields if name in options}
+        self._liveness = validate(LivenessSpec, alive).options()
         if mirror := options.get("mirror"):
             options["mirror"] = os.fspath(mirror)
         self._budget, self._budget_id = validate(BudgetSpec, budget).options(), uuid.uuid4().hex
@@ -88,12 +91,15 @@ class _Protection:
 
     @contextmanager
     def _keeping(self) -> Iterator[str]:
-        job = Job(*self._job_arguments)
-        if mirror := self._options.saving.mirror:
-            restore_if_lost(job, mirror)
-        identity = job.identify(KIND, self._definition)
-        keeper = Keeper(job, replace(self._options, limits=limits_for(job, self._budget, self._budget_id)))
-        with keeper, Server(identity.id) as server:
+        job, keeper = Job(*self._job_arguments), None
+        with ExitStack() as stack:
+            stack.enter_context(looking_after(job, self._liveness, lambda: keeper and keeper.attempt))
+            if mirror := self._options.saving.mirror:
+                restore_if_lost(job, mirror)
+            identity = job.identify(KIND, self._definition)
+            options = replace(self._options, limits=limits_for(job, self._budget, self._budget_id))
+            keeper = stack.enter_context(Keeper(job, options))
+            server = stack.enter_context(Server(identity.id))
             server.keeper.set_result(keeper)
             try:
                 yield server.address
@@ -119,7 +125,8 @@ def _trainer_callback() -> type:
     class TrainerCallback(_Protection, Base):  # type: ignore[misc]
         """Makes transformers' Trainer resume exactly: `Trainer(..., callbacks=[stepsafe.TrainerCallback(url)])`.
 
-        It takes the checkpoint and budget options of `stepsafe.Run`. A spent budget or SIGTERM raises `Paused`.
+        It takes the options of `stepsafe.Run` for checkpoints, budgets and staying alive.
+        A spent budget or SIGTERM raises `Paused`.
         """
 
         def _hook(self) -> None:
@@ -141,7 +148,8 @@ def _lightning_callback() -> type:
     class LightningCallback(_Protection, *bases):  # type: ignore[misc]
         """Makes Lightning resume exactly: `lightning.Trainer(..., callbacks=[stepsafe.LightningCallback(url)])`.
 
-        It takes the checkpoint and budget options of `stepsafe.Run`. A spent budget or SIGTERM raises `Paused`.
+        It takes the options of `stepsafe.Run` for checkpoints, budgets and staying alive.
+        A spent budget or SIGTERM raises `Paused`.
         """
 
         def _hook(self) -> None:

@@ -33,6 +33,7 @@ def plan_command(spec: CommandJob) -> dict[str, Any]:
 
 
 def run_command(spec: CommandJob, runner: Runner) -> Outcome:
+    runner.look_after(spec.url, spec.liveness(), spec.budget.options())
     job, mirror = Job(spec.url), spec.checkpoint.mirror
     if mirror:
         restore_if_lost(job, mirror)

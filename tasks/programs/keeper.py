@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
-from stepsafe.storage.attempts import set_goal
+from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import AttemptFailed, BadInput, Diverged, PauseReason, StepsafeError, paused, some
@@ -78,6 +78,8 @@ class Keeper:
     def __init__(self, job: Job, options: Options, files: NamedFiles | None = None) -> None:
         self.ending: Exception | None = None
         """Why the program must end now."""
+        self.sigusr1_pids: set[int] = set()
+        """The ranks that have a handler of their own for SIGUSR1."""
         self._job, self._files = job, files
         self._stopper, self._views = _ProgramStopper(options.limits), TrainingViews(job, options.trackers)
         saving = options.saving
@@ -120,6 +122,10 @@ class Keeper:
         self._checkpointer.close(self._is_finished, error)
 
     @property
+    def attempt(self) -> Attempt | None:
+        return self._checkpointer.attempt
+
+    @property
     def has_trained(self) -> bool:
         return bool(self._phases.opened)
 
@@ -155,7 +161,7 @@ class Keeper:
         set_goal(self._job, entry.step)
         if not entry.final:
             self._saver.finish()
-        self._checkpointer.writer.wait()
+        self._checkpointer.flush()
         self._views.finish()
         self._is_finished = True
 
@@ -187,6 +193,7 @@ class Keeper:
         self._on_durable(rank, message)  # the end of the phase before, which every rank must have handed in
         now = ProgramMetadata(**message["described"], files=self._files.hashes if self._files else {})
         with self._lock:
+            self.sigusr1_pids = self.sigusr1_pids | set(message["sigusr1_pids"])
             opened, rank.number = self._phases.opened, message["rank"]
             phase = opened.get(now.phase)
             if any(rank.number in (each.joined if each is phase else each.training) for each in opened.values()):
@@ -205,11 +212,17 @@ class Keeper:
         phase = self._phases.open(now, self._saver.pin_newest)
         if phase.loaded:
             self._exactness.compare_start(phase.described, now)
+            phase.had_ended = phase.described.ended
             phase.described = replace(now, earlier=phase.described.earlier, total_steps=phase.described.total_steps)
         if not phase.is_earlier:
             set_goal(self._job, phase.described.total_steps)
-            report(Progress(phase.step, phase.described.total_steps))
+            if phase.loaded is None:
+                self._begin_steps(phase)
         return phase
+
+    def _begin_steps(self, phase: OpenPhase) -> None:
+        self._checkpointer.begin_steps()
+        report(Progress(phase.step, phase.described.total_steps, last=phase.had_ended))
 
     def _on_resumed(self, rank: _Rank, _message: Message) -> None:
         phase = rank.open_phase
@@ -220,6 +233,7 @@ class Keeper:
                 phase.loaded = None
                 if not phase.is_earlier:
                     logger.info("Resumed %s at step %d.", self._job.url, phase.step)
+                    self._begin_steps(phase)
 
     def _on_step(self, rank: _Rank, message: Message) -> Message:
         phase, step, boundary = rank.open_phase, message["step"], message["boundary"]
@@ -240,13 +254,13 @@ class Keeper:
             if not decision["untold"]:
                 del phase.decisions[boundary]
         if is_first:
-            report(Progress(step, phase.described.total_steps))
+            report(Progress(step, phase.described.total_steps, last=message["ended"]))
         return decision
 
     def _decide(self, phase: OpenPhase, message: Message) -> Message:
         phase.step, steps, ended = message["step"], message["steps"], message["ended"]
         wanted = self._scores.want_save(phase.step, message["logged"], steps) or not phase.has_saved
-        due, reason = self._checkpointer.decide(phase.step, steps, wanted, ended, self._saver.is_busy)
+        due, reason = self._checkpointer.decide(phase.step, steps, wanted, ended, handed_in=self._saver.writing)
         phase.has_saved, phase.since_save = True, 0 if due else phase.since_save + 1
         return {"save": due or ended, "pause": reason, "checksums": phase.since_save < CHECKED_STEPS}
 
@@ -271,7 +285,10 @@ class Keeper:
         self._saver.memory_is_reused()
 
     def _on_close(self, rank: _Rank, message: Message) -> None:
-        rank.open_phase.training.discard(rank.number)
+        phase = rank.open_phase
+        phase.training.discard(rank.number)
+        if not (phase.training or phase.is_earlier):  # an exception may have left the loop
+            report(Progress(phase.step, phase.described.total_steps, last=True))
         self._stopper.signalled |= message["signalled"]
 
     def _on_pause(self, rank: _Rank, message: Message) -> None:

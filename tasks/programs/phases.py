@@ -23,6 +23,7 @@ class OpenPhase:
     is_earlier: bool = False
     """A later phase has a checkpoint, so this one is only passed through."""
     has_saved: bool = False
+    had_ended: bool = False
     since_save: int = 0
     joined: set[int] = field(default_factory=set)
     resumed: set[int] = field(default_factory=set)

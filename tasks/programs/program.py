@@ -86,7 +86,7 @@ class Program:
 
 def failure(status: int, has_trained: bool) -> StepsafeError:
     """The error for a program that has ended by itself. `stepsafe` exits with the program's status."""
-    if status in (-signal.SIGTERM, -signal.SIGINT):
+    if status in (-signal.SIGTERM, -signal.SIGINT, -signal.SIGUSR1):
         return stopped_by_signal()
     error: StepsafeError
     if status == -signal.SIGKILL:

@@ -21,6 +21,8 @@ class Saver:
 
     def __init__(self, checkpointer: Checkpointer, scores: Scores, on_error: Callable[[Exception], None]) -> None:
         self.newest = checkpointer.restored
+        self.writing: Future[None] | None = None
+        """The last save that all ranks have handed in."""
         self._checkpointer, self._scores, self._on_error = checkpointer, scores, on_error
         self._assembler = Assembler()
         self._gathering: dict[tuple[str, int], tuple[dict[int, Part], Future[None]]] = {}
@@ -41,6 +43,7 @@ class Saver:
             parts[rank] = part
             if len(parts) == described.ranks:
                 del self._gathering[key]
+                self.writing = self._last
                 self._thread.submit(self._save, [parts[each] for each in sorted(parts)], described, self._last)
             return self._last
 

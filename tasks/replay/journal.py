@@ -129,7 +129,7 @@ class Journal:
         if self._state_writer is not None:
             self._state_writer.wait()
         if self.writable:
-            self.checkpointer.writer.wait()
+            self.checkpointer.flush()
 
     def finish(self, step: int, state: Any, notes: Mapping[str, Any], views: Mapping[str, bytes]) -> None:
         """Commit the final checkpoint, durably. No live step can follow, so the models' state is deleted."""

@@ -276,6 +276,7 @@ class Loop:
         if self._playback.gave_stand_ins and call.holds_nan():
             raise self._playback.diverged(self.step, "an earlier step's ControlNet output is needed again")
         self._live = True
+        self.journal.checkpointer.begin_steps()
 
     def scheduler_stepped(self, scheduler: Any, output: Any) -> None:
         try:

@@ -18,11 +18,15 @@ from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks.media import Overflow
+from stepsafe.tasks.options import Liveness
+from stepsafe.tasks.process.unsupervised import patience_for
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.replay.journal import Journal, JournalCut
 from stepsafe.tasks.replay.loop import Controls, Loop
 from stepsafe.tasks.replay.pipeline import Parts, fingerprint
 from stepsafe.tasks.replay.values import describe, find, tensor_hash
+from stepsafe.tasks.specs.base import LivenessSpec
+from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.stopping import Limits, Stopper
 
 logger = logging.getLogger(__name__)
@@ -36,6 +40,7 @@ def resumable(
     every_steps: int = 1,
     denoisers: Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
+    store_patience: float | str = Liveness.store_patience,
 ) -> Callable[..., Any]:
     """Wrap a classic or modular pipeline, so that calling it again after a crash goes on from the last step.
 
@@ -46,7 +51,7 @@ def resumable(
 
     `max_steps` raises `Paused` after that many new steps, as SIGTERM and Ctrl-C do after the current one.
     `denoisers` names components that run at every step but are not called unet, transformer, controlnet, prior or
-    decoder.
+    decoder. While the store is down the steps go on, and after `store_patience` it raises `StoreUnavailable`.
     """
     for name, value in {"max_steps": max_steps, "every_steps": every_steps}.items():
         if value is not None and (type(value) is not int or value < 1):
@@ -54,8 +59,13 @@ def resumable(
     others = [denoisers] if isinstance(denoisers, str) else denoisers
     Parts.of(pipeline, others)
     job = Job(url, storage_options=storage_options)
+    liveness = validate(LivenessSpec, {"store_patience": store_patience}).options()
 
     def call(*args: Any, **kwargs: Any) -> Any:
+        with patience_for(job, liveness):
+            return run(args, kwargs)
+
+    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         parts = Parts.of(pipeline, others)
         job.identify("call", {"pipeline": fingerprint(pipeline), "arguments": _arguments(pipeline, args, kwargs)})
         history = CheckpointStore(job).history()
@@ -83,7 +93,7 @@ def _controls(job: Job) -> Controls:
         if loop.total is not None and loop.total != goal:
             goal = loop.total
             set_goal(job, goal)
-        report(Progress(loop.step, loop.total))
+        report(Progress(loop.step, loop.total, last=loop.step == loop.total))
 
     def on_resume(loop: Loop) -> None:
         logger.info("%s: resuming at step %d of %s", job.name, loop.journal.step, loop.total or "?")

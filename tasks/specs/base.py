@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import datetime
+import math
 import os
 import re
 import unicodedata
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -25,7 +27,7 @@ from pydantic_core import PydanticCustomError
 from stepsafe.storage.backends import default_store
 from stepsafe.storage.errors import suggestion
 from stepsafe.tasks.inputs.fetch import refuse_credentials
-from stepsafe.tasks.options import Budget, Saving, parse_duration, parse_overhead, parse_time_of_day
+from stepsafe.tasks.options import Budget, Liveness, Saving, parse_duration, parse_overhead, parse_time_of_day
 
 GOES_ON_AS_BEGUN = "The job goes on as it began. For the new reading, give it a new name."
 
@@ -67,6 +69,19 @@ def _device(value: Any) -> str:
     return device
 
 
+def _stall_timeout(value: Any) -> float | str:
+    if value is False or as_keyword(value) in ("auto", "off"):
+        return "off" if value is False else str(as_keyword(value))
+    with suppress(ValueError):
+        if type(seconds := parse_duration(value)) in (int, float) and 0 < seconds < math.inf:
+            return float(seconds)
+    raise ValueError(f'"{str(value)[:40]}" is no limit. Use auto, off, or a duration such as 90s or 10 min')
+
+
+def _cloud(value: Any) -> Any:
+    return None if value is False or as_keyword(value) in ("none", "off") else as_keyword(value)
+
+
 def absolute_location(text: str, folder: str | Path = ".") -> str:
     """Returns a URL as it is, or a path with `~` expanded and made absolute against the folder."""
     text = refuse_credentials(text.strip())
@@ -105,6 +120,19 @@ Overhead = Annotated[float, Field(gt=0, lt=1), BeforeValidator(parse_overhead), 
 TimeOfDay = Annotated[str, BeforeValidator(parse_time_of_day)]
 Device = Annotated[str, BeforeValidator(_device)]
 Location = Annotated[str, AfterValidator(_location)]
+StallTimeout = Annotated[
+    float | Literal["auto", "off"],
+    BeforeValidator(_stall_timeout),
+    _TEXT_OR_NUMBER,
+    Field(description="How long a step may take before the process counts as hung: a duration, auto or off."),
+]
+Grace = Annotated[Duration, Field(description="The time between a stop signal and the kill that follows it.")]
+Notices = Annotated[
+    Literal["aws", "gcp", "azure"] | None,
+    BeforeValidator(_cloud),
+    Field(description="Watch this cloud's warning of a preemption: aws, gcp or azure."),
+]
+StorePatience = Annotated[Duration, Field(description="How long the store may be down before the run fails.")]
 
 
 def _key_error(key: Any, problem: str) -> PydanticCustomError:
@@ -175,6 +203,18 @@ class ResourcesSpec(Spec):
     device: Device = Field(default="auto", description="auto (CUDA, then MPS, then the CPU), cpu, mps, cuda or cuda:N.")
 
 
+class LivenessSpec(Spec):
+    """The keys of a job file that a loop in the user's own process takes too."""
+
+    stall_timeout: StallTimeout = Liveness.stall_timeout
+    grace: Grace = Liveness.grace
+    notices: Notices = None
+    store_patience: StorePatience = Liveness.store_patience
+
+    def options(self) -> Liveness:
+        return Liveness(self.stall_timeout, self.grace, self.notices, self.store_patience)
+
+
 class JobSpec(Spec):
     name: Name = Field(description="The job lives at STORE/NAME. Running the same name again resumes it.")
     store: Location = Field(
@@ -185,6 +225,13 @@ class JobSpec(Spec):
         default=3, ge=0, description="How often to try again after failures in a row that made no progress."
     )
     budget: BudgetSpec = Field(default_factory=BudgetSpec, description="When one run saves and pauses.")
+    stall_timeout: StallTimeout = Liveness.stall_timeout
+    grace: Grace = Liveness.grace
+    notices: Notices = None
+    store_patience: StorePatience = Liveness.store_patience
+
+    def liveness(self) -> Liveness:
+        return Liveness(self.stall_timeout, self.grace, self.notices, self.store_patience)
 
     def definition(self) -> dict[str, Any]:
         """Returns what may not change between runs."""

@@ -17,6 +17,7 @@ from stepsafe.tasks.specs.base import (
     CheckpointSpec,
     Device,
     JobSpec,
+    LivenessSpec,
     ResourcesSpec,
     Spec,
     absolute_location,
@@ -30,6 +31,7 @@ from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row, with_
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
 # These are not compared with the stored job's settings. vae_tiling, count and prompts have checks of their own.
 _NOT_DEFINING = {"kind", "name", "store", "retries", "budget", "checkpoint", "resources", "keep_steps"}
+_NOT_DEFINING |= set(LivenessSpec.model_fields)
 _NOT_DEFINING |= {"on_new_device", "denoisers", "vae_tiling", "count", "prompts"}
 
 

@@ -27,6 +27,8 @@ from stepsafe.tasks.training.tracked import Tracked, non_finite_weights
 
 logger = logging.getLogger(__name__)
 
+_MOST_UNSAVED_VIEW_BYTES = 256 << 20
+
 
 class Capturer:
     """Every rank makes the same calls."""
@@ -83,6 +85,11 @@ class Capturer:
         """True if the step published a file, logged an evaluation for `keep_best`, or is a multiple of `keep_every`."""
         return self._scores.want_save(step, self.log.names_at(step)) or bool(self.views)
 
+    @property
+    def holds_too_much(self) -> bool:
+        """While the store is down, published files wait in memory. Past this, the loop waits for the store."""
+        return sum(map(len, self.views.values())) > _MOST_UNSAVED_VIEW_BYTES
+
     def capture(self, step: int) -> Captured:
         state, weights = self._state()
         frozen, metadata = self._tracked.frozen_in(state), self._user_metadata | self._describe(weights)
@@ -136,7 +143,7 @@ class Capturer:
     def _refuse_non_finite(self, step: int, by_rank: Iterable[list[str]]) -> None:
         if not (names := dict.fromkeys(name for names in by_rank for name in names)):
             return
-        self._checkpointer.writer.wait()
+        self._checkpointer.flush()
         url, saved = self._checkpointer.checkpoints.url, self._checkpointer.saved_step
         advice = "Nothing was saved before that. Lower the learning rate, or mend the loss."
         if saved is not None:

@@ -30,7 +30,7 @@ class JobRun(Run):
         self._saving, self._budget, self._resources = spec.checkpoint.options(), spec.budget.options(), spec.resources
         self._tracker_names, self._mapping = spec.trackers, spec.mapping or None
         self._definition = spec.definition()
-        self._budget_id = run_id
+        self._budget_id, self._liveness = run_id, None
         self._details = {"recipe_hash": source}
 
     def why_unfinished(self) -> BaseException | None:

@@ -12,8 +12,8 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.mirror import mirror_quietly, restore_if_lost
 from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.inputs.user_code import existing_file, split_reference
+from stepsafe.tasks.process.child_process import through_torchrun
 from stepsafe.tasks.process.runner import Outcome, Runner
-from stepsafe.tasks.process.supervisor import through_torchrun
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob, no_data_at
 
 _CHILD = "stepsafe.tasks.training.child"
@@ -41,6 +41,7 @@ def plan_training(spec: TrainJob) -> dict[str, Any]:
 
 
 def run_training(spec: TrainJob, runner: Runner) -> Outcome:
+    runner.look_after(spec.url, spec.liveness(), spec.budget.options())
     job, mirror = Job(spec.url), spec.checkpoint.mirror
     if mirror:
         restore_if_lost(job, mirror)

@@ -18,7 +18,7 @@ from torch._C._distributed_c10d import Store, TCPStore
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.devices import resolve_device
-from stepsafe.tasks.process.supervisor import LOOPBACK
+from stepsafe.tasks.process.child_process import LOOPBACK
 
 T = TypeVar("T")
 

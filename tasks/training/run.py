@@ -8,13 +8,14 @@ import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
 import torch
 
-from stepsafe.storage.attempts import record_early_failure, set_goal
+from stepsafe.storage.attempts import Attempt, record_early_failure, set_goal
 from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import BadInput, PauseReason, paused
@@ -23,10 +24,11 @@ from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.mirror import restore_if_lost
 from stepsafe.storage.ranks import Ranks
 from stepsafe.tasks.devices import deterministic_kernels, keep_accelerator
-from stepsafe.tasks.options import DEFAULT_OVERHEAD
+from stepsafe.tasks.options import DEFAULT_OVERHEAD, Liveness
+from stepsafe.tasks.process.unsupervised import looking_after
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.rng import capture_generators, derive_seed, restore_generators, seed_generators
-from stepsafe.tasks.specs.base import BudgetSpec
+from stepsafe.tasks.specs.base import BudgetSpec, LivenessSpec
 from stepsafe.tasks.specs.job_file import validate
 from stepsafe.tasks.specs.train import TrainCheckpoints, TrainResources
 from stepsafe.tasks.stopping import Limits, Stopper, limits_for
@@ -61,7 +63,7 @@ class Run:
                 run.log(loss=loss)
 
     `seed` and `config`, any JSON value, define the result: changing them raises `JobChanged`. The other options may
-    change between attempts, and mean what they mean in a job file's `checkpoint`, `budget` and `resources`.
+    change between attempts, and mean what they mean in a job file.
     Leaving the block after the loop, or after a `break`, finishes the job. An exception saves nothing more,
     even if it is caught inside the block.
     """
@@ -90,6 +92,10 @@ class Run:
         trackers: Sequence[str] = (),
         mapping: Mapping[str, str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
+        stall_timeout: float | str = Liveness.stall_timeout,
+        grace: float | str = Liveness.grace,
+        notices: str | None = None,
+        store_patience: float | str = Liveness.store_patience,
     ) -> None:
         cadence = {"every_steps": every_steps, "every_seconds": every_seconds, "overhead": overhead}
         retention = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
@@ -101,6 +107,9 @@ class Run:
         self._saving = validate(TrainCheckpoints, cadence | retention | copies).options()
         self._budget = validate(BudgetSpec, budget).options()
         self._resources = validate(TrainResources, resources)
+        alive = {"stall_timeout": stall_timeout, "grace": grace, "notices": notices, "store_patience": store_patience}
+        self._liveness: Liveness | None = validate(LivenessSpec, alive).options()
+        """None where a supervisor looks after the process."""
         self._tracker_names, self._mapping = trackers, mapping
         self.job = Job(url, storage_options)
         self.seed = whole_number("seed", seed, least=0)
@@ -141,6 +150,9 @@ class Run:
             # After an error the group stays open. Closing it could make other ranks fail before the cause is reported.
             stack.push(lambda _type, error, _traceback: None if error else ranks.close())
             self.rank, self.world_size = ranks.rank, ranks.size
+            if self._liveness:
+                liveness = replace(self._liveness, least_stall_timeout=ranks.timeout * (ranks.size > 1))
+                stack.enter_context(looking_after(self.job, liveness, self._attempt))
             self.job.bound, limits = ranks.first(self._open_job)
             if ranks.size > 1:
                 ranks.each(self._require_common_store)
@@ -153,6 +165,9 @@ class Run:
             stack.callback(_open.remove, self)
             self._stack = stack.pop_all()
         return self
+
+    def _attempt(self) -> Attempt | None:
+        return self._checkpointer.attempt if self._stepping else None
 
     def _open_job(self) -> tuple[Identity, Limits]:
         if self._saving.mirror:
@@ -283,6 +298,7 @@ class Run:
                 yield from self._each_step(total, feed)
             self._seed_step("end")
         except GeneratorExit:
+            report(Progress(self._completed, total, last=True))
             if endings.is_raising(consumer):
                 self._interruption = self._caught = endings.left_by_exception(self.url, self._completed + 1)
             raise
@@ -345,7 +361,8 @@ class Run:
 
     def _each_step(self, total: int, feed: Feed | None) -> Iterator[Step]:
         first = self._completed
-        report(Progress(first, total))
+        self._checkpointer.begin_steps()
+        report(Progress(first, total, last=first >= total))
         if first < total:
             self._pause_for(self._checkpointer.should_stop(), total)
         for index in range(first, total):
@@ -361,12 +378,15 @@ class Run:
                 feed.warn_of_unused_weight(step)
             self._capturer.check(done)
             capture, wanted = partial(self._capturer.capture, done), self._capturer.wants_save(done)
-            self._pause_for(self._checkpointer.step_done(done, capture, wanted=wanted, last=step.last), total)
-            report(Progress(done, total))
+            reason = self._checkpointer.step_done(
+                done, capture, wanted=wanted, last=step.last, cannot_wait=self._capturer.holds_too_much
+            )
+            self._pause_for(reason, total)
+            report(Progress(done, total, last=step.last))
 
     def _pause_for(self, reason: PauseReason | None, total: int) -> None:
         if reason is not None:
-            self._checkpointer.writer.wait()
+            self._checkpointer.flush()
             raise paused(self.url, self._completed, reason, total)
 
     def _seed_step(self, index: int | str) -> None:
@@ -397,7 +417,7 @@ class Run:
         earlier = self._checkpointer.saved_step
         self._completed += self._in_step
         self._checkpointer.save_now(self._completed, partial(self._capturer.capture, self._completed), final=True)
-        self._checkpointer.writer.wait()
+        self._checkpointer.flush()
         self._ranks.first(self._views.finish)
         if self._in_step and self.rank == 0:
             kept = earlier in self._checkpointer.checkpoints.steps()

@@ -14,7 +14,6 @@ import torch
 from stepsafe import Paused, Superseded
 from stepsafe.cli import build_app
 from stepsafe.storage import CheckpointStore, attempts, collector
-from stepsafe.storage import status as attempt_records
 from stepsafe.storage.attempts import Attempt, request_stop, set_goal
 from stepsafe.storage.job import Job
 from tests.storage.helpers import damage, save_steps, state_of
@@ -100,7 +99,7 @@ def test_an_attempt_on_another_machine_is_interrupted_once_it_falls_silent(url, 
     monkeypatch.setattr(attempts, "this_process", lambda: {"host": "far", "pid": 1, "born": 0, "namespace": None})
     with Attempt.begin(Job(url)):
         assert invoke("status", url, "--json").json()["state"] == "running"
-        monkeypatch.setattr(attempt_records, "SILENT_AFTER_SECONDS", 0)
+        monkeypatch.setattr("stepsafe.storage.ledger.SILENT_AFTER_SECONDS", 0)
         assert invoke("status", url, "--json").json()["state"] == "interrupted"
 
 

@@ -76,7 +76,7 @@ def test_the_seed_decides_the_faults():
 def test_the_examples_pass(example, steps):
     report = stepsafe.drill(EXAMPLES / f"{example}.yaml", steps=steps)
     assert report.identical, report
-    assert len(report.faults) == 5
+    assert len(report.faults) == len(KINDS)
 
 
 @pytest.mark.slow
@@ -96,7 +96,7 @@ def test_the_examples_for_gpus_pass_with_a_tiny_model(example, tmp_path):
         overrides.append("resources.offload=null")
     report = stepsafe.drill(EXAMPLES / f"{example}.yaml", overrides=overrides)
     assert report.identical, report
-    assert len(report.faults) == 5
+    assert len(report.faults) == len(KINDS)
 
 
 @pytest.mark.slow

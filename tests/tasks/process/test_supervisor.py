@@ -9,6 +9,8 @@ import psutil
 import pytest
 
 from stepsafe.storage.errors import AttemptFailed, JobFailed, Paused
+from stepsafe.tasks.options import Liveness
+from stepsafe.tasks.process.lookout import Lookout
 from stepsafe.tasks.process.runner import DirectRunner, early_child
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.progress import Progress, listening
@@ -75,9 +77,9 @@ def test_an_interrupted_caller_waits_for_the_save(tmp_path):
         assert not alive(pid)
 
 
-def test_a_child_that_will_not_stop_is_killed(monkeypatch):
-    monkeypatch.setattr("stepsafe.tasks.process.supervisor.GRACE_SECONDS", 0)
+def test_a_child_that_will_not_stop_is_killed():
     with Supervisor() as child:
+        child.lookout = Lookout(liveness=Liveness(grace=0.01))
         pid = child.call("os:getpid")
         with listening(interrupt), pytest.raises(KeyboardInterrupt):
             child.call(f"{CHILD}:hang")

@@ -11,7 +11,7 @@ from torch import nn
 
 import stepsafe
 from stepsafe.storage import CheckpointStore
-from stepsafe.tasks.process.supervisor import through_torchrun
+from stepsafe.tasks.process.child_process import through_torchrun
 from stepsafe.tasks.rng import capture_generators, restore_generators
 from tests.support.command import ROOT
 from tests.tasks.training.loops import result

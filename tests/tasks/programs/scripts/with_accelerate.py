@@ -26,7 +26,7 @@ def main(args):
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 30)
     workers = {"num_workers": args.workers, "persistent_workers": args.persistent}
     size = 18 * accelerator.num_processes
-    loader = DataLoader(Stream(size) if args.stream else Points(size), 4, shuffle=not args.stream, **workers)
+    loader = DataLoader(Stream(20) if args.stream else Points(size), 4, shuffle=not args.stream, **workers)
     held_out = DataLoader(Points(32), 4, **workers)
     model, optimizer, loader, scheduler = accelerator.prepare(model, optimizer, loader, scheduler)
     ema = [weight.detach().clone() for weight in model.parameters()]

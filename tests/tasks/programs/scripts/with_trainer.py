@@ -53,7 +53,7 @@ def main(args):
         import stepsafe
 
         callbacks.append(stepsafe.TrainerCallback(os.environ["JOB"], **json.loads(os.environ["OPTIONS"])))
-    data = (Stream if args.stream else Points)(18 * settings.world_size)
+    data = Stream(20) if args.stream else Points(18 * settings.world_size)
     trainer = SlowSaver(Net(), settings, train_dataset=data, eval_dataset=Points(12), callbacks=callbacks)
     resume = get_last_checkpoint("out") if args.resume and os.path.isdir("out") else None
     outcome = trainer.train(resume_from_checkpoint=resume)

@@ -19,7 +19,8 @@ test-quick: .venv/has-dev s3-server  ## for daily work: no sweeps, and nothing t
 
 test-slow: .venv/has-dev s3-server  ## soaks, and recovery at the real time windows
 	@# One more worker, because some of these only wait. With no groups, loadgroup deals the tests out one by one.
-	$(PYTEST) -n $$(($(WORKERS) + 1)) --dist loadgroup -m slow
+	$(PYTEST) -n $$(($(WORKERS) + 1)) --dist loadgroup -m "slow and not timed"
+	$(PYTEST) -m timed --capture=tee-sys
 
 test-oldest: .venv/has-dev .tools/oldest/has-frameworks  ## programs, in an environment of the oldest versions that docs/programs.md names
 	STEPSAFE_TESTS_PYTHON="$(CURDIR)/.tools/oldest/bin/python" $(PYTEST) -n $(WORKERS) -m "" \

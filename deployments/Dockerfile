@@ -25,4 +25,4 @@ WORKDIR /home/ubuntu
 
 # As process 1, Python would reap no orphans, and would not die of a SIGTERM that comes before its handlers.
 ENTRYPOINT ["tini", "--"]
-CMD ["prefect", "worker", "start", "--pool", "stepsafe", "--type", "process"]
+CMD ["stepsafe", "worker", "--pool", "stepsafe"]

@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from stepsafe.tasks.process.child import starting_up
 from tests.support import processes, s3
+from tests.support.proxy import FaultyProxy
 
 pytest.register_assert_rewrite("tests.support.stack")
 
@@ -43,7 +44,6 @@ settings.load_profile("seeded")
 
 # Parallel runs hand these out first and in this order, so that no worker is left alone with a long one at the end.
 LONGEST_FIRST = [
-    # Its two slow tests mostly wait, and one of them is timed, so they run while only one soak does.
     "deployments/test_recovery.py",
     "drill/test_drill.py::test_soak",
     "deployments/test_deployments.py",
@@ -132,6 +132,14 @@ def s3_url(s3_endpoint, monkeypatch):
     for name, value in s3.environment(s3_endpoint).items():
         monkeypatch.setenv(name, value)
     return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
+
+
+@pytest.fixture
+def proxy(s3_url, s3_endpoint, monkeypatch):
+    """All requests to `s3_url` go through it, also those of processes that the test starts."""
+    with FaultyProxy(s3_endpoint) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
+        yield proxy
 
 
 @pytest.fixture(params=["disk", "memory", pytest.param("s3", marks=pytest.mark.sweep)])

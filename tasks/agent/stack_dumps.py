@@ -9,10 +9,10 @@ from contextlib import suppress
 
 FILE = "STEPSAFE_STACKS"
 """The environment variable that names the file to which stacks are appended."""
-SIGNAL = signal.SIGURG
-"""Hardly any program uses it, and one with no handler ignores it."""
+SIGNAL = signal.SIGVTALRM
+"""Hardly any program uses it. It ends the process once the stacks are written, so nothing runs on after them."""
 
 
 def dump_on_request() -> None:
     with suppress(KeyError, OSError):
-        faulthandler.register(SIGNAL, os.open(os.environ[FILE], os.O_WRONLY | os.O_APPEND), all_threads=True)
+        faulthandler.register(SIGNAL, os.open(os.environ[FILE], os.O_WRONLY | os.O_APPEND), chain=True)

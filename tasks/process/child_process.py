@@ -83,8 +83,8 @@ class ChildProcess:
         abandon.daemon = True
         abandon.start()
 
-    def stacks(self) -> dict[str, str]:
-        return stacks.collect(self._family(), self._stacks)
+    def kill_for_its_stacks(self) -> dict[str, str]:
+        return stacks.kill_and_collect(self._family(), self._stacks)
 
     def processor_seconds(self) -> float:
         return processor_seconds(self._family())

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-import signal
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,22 +18,33 @@ _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _OURS = tuple(str(Path(__file__).parents[2] / folder) + "/" for folder in ("tasks", "storage", "flows"))
 
 
-def collect(processes: Iterable[psutil.Process], file: Path) -> dict[str, str]:
-    """By each process's name, faulthandler's text. They are asked one by one, since they all write to one file."""
-    dumps: dict[str, str] = {}
-    deadline, answered = time.monotonic() + _SECONDS_FOR_ALL, dict[int, str | None]()
-    for process in processes:
-        with suppress(psutil.Error, OSError):
-            rank, size = process.environ().get("RANK"), file.stat().st_size
-            if time.monotonic() > deadline or str(file) not in _open_files(process):
-                continue
-            process.send_signal(stack_dumps.SIGNAL)
-            process.send_signal(signal.SIGCONT)  # a frozen process must run to answer
-            if text := _written_after(size, file):
-                is_rank = rank is not None and answered.get(process.ppid()) != rank
-                dumps[f"rank {rank}" if is_rank else f"process {process.pid}"] = text
-                answered[process.pid] = rank
-    return dumps
+def kill_and_collect(family: Sequence[psutil.Process], file: Path) -> dict[str, str]:
+    """By each process's name, faulthandler's text. `family` has each process after its parent.
+
+    All are frozen first, so that they show one instant. Then they are asked one by one, since they write to one file.
+    """
+    for process in family:
+        with suppress(psutil.Error):
+            process.suspend()
+    dumps, deadline = dict[str, str](), time.monotonic() + _SECONDS_FOR_ALL
+    with suppress(OSError), file.open("rb") as written:
+        for process in reversed(family):
+            with suppress(psutil.Error, OSError):
+                if time.monotonic() < deadline and str(file) in _open_files(process):
+                    name = _name_of(process)
+                    _ask(process)
+                    dumps[name] = readable(written.read())
+    for process in family:
+        with suppress(psutil.Error):
+            process.kill()
+    return {name: text for name, text in reversed(dumps.items()) if text}
+
+
+def _name_of(process: psutil.Process) -> str:
+    """A loader worker has its rank's environment."""
+    rank = process.environ().get("RANK")
+    is_rank = rank is not None and psutil.Process(process.ppid()).environ().get("RANK") != rank
+    return f"rank {rank}" if is_rank else f"process {process.pid}"
 
 
 def _open_files(process: psutil.Process) -> list[str]:
@@ -45,14 +55,13 @@ def _open_files(process: psutil.Process) -> list[str]:
     )
 
 
-def _written_after(size: int, file: Path) -> str:
-    deadline, seen = time.monotonic() + _SECONDS_FOR_ONE, size
-    while time.monotonic() < deadline:
-        time.sleep(0.05)
-        seen, before = file.stat().st_size, seen
-        if size < seen == before:
-            break
-    return readable(file.read_bytes()[size:])
+def _ask(process: psutil.Process) -> None:
+    process.send_signal(stack_dumps.SIGNAL)
+    process.resume()
+    deadline = time.monotonic() + _SECONDS_FOR_ONE
+    with suppress(psutil.NoSuchProcess):
+        while process.status() != psutil.STATUS_ZOMBIE and time.monotonic() < deadline:
+            time.sleep(0.01)
 
 
 def readable(dump: bytes) -> str:

@@ -142,7 +142,7 @@ class Supervisor:
 
     @staticmethod
     def _stall(child: ChildProcess, watchdog: Watchdog) -> AttemptFailed:
-        dumps = child.stacks()
+        dumps = child.kill_for_its_stacks()
         for name, text in dumps.items():
             logger.info("The threads of %s:\n%s", name, text)
         return watchdog.stall(stacks.places(dumps))

@@ -22,7 +22,7 @@ from stepsafe.tasks.options import Liveness
 from stepsafe.tasks.process import stacks
 from stepsafe.tasks.process.child_process import family_of, processor_seconds
 from stepsafe.tasks.process.watchdog import Stalls, Watchdog
-from stepsafe.tasks.progress import listening
+from stepsafe.tasks.progress import Progress, listening
 from stepsafe.tasks.stopping import forget_signal, note_signal, signalled
 
 logger = logging.getLogger(__name__)
@@ -56,8 +56,8 @@ def looking_after(job: Job, liveness: Liveness, attempt: Callable[[], Attempt | 
         if liveness.stall_timeout != "off":
             watcher = _Watcher(job, liveness, attempt)
             patience.on_activity = watcher.watchdog.excuse
-            stack.enter_context(listening(watcher.watchdog.heard))
             stack.callback(watcher.end)
+            stack.enter_context(listening(watcher.heard))
         yield
 
 
@@ -74,7 +74,7 @@ class _Watcher:
             silent = takewhile(lambda a: not a.ended and a.resumed_from == newest_first[0].resumed_from, newest_first)
             self._silent_deaths, job.bound = min(len(list(silent)), 16), bound
         self.watchdog = Watchdog(liveness, self._stalls, lambda: processor_seconds(family_of(os.getpid())))
-        self._ended = threading.Event()
+        self._ended, self._armed = threading.Event(), self.watchdog.limit
         self._thread = threading.Thread(target=self._watch, name="stepsafe-watchdog", daemon=True)
         self._thread.start()
 
@@ -84,16 +84,27 @@ class _Watcher:
         if self._exits:
             faulthandler.cancel_dump_traceback_later()
 
+    def heard(self, progress: Progress) -> None:
+        self.watchdog.heard(progress)
+        if self._exits and self.watchdog.limit != self._armed:
+            self._arm()
+
     def _watch(self) -> None:
         while not self._ended.wait(_TICK_SECONDS):
             self.watchdog.tick()
             if self._exits:
-                # This fires only if this thread cannot run, as when a hung call holds the GIL. It leaves no record
-                # of a stall, so each attempt that has died in silence at this step doubles its time.
-                left = self.watchdog.limit.busy * 2**self._silent_deaths - self.watchdog.silence
-                faulthandler.dump_traceback_later(max(0.0, left) + _SECONDS_TO_RECORD, exit=True, file=_STDERR)
+                self._arm()
             if self.watchdog.has_stalled:
                 self._report()
+
+    def _arm(self) -> None:
+        """This timer fires only if our thread cannot run, as when a hung call holds the GIL.
+
+        It leaves no record of a stall, so each attempt that has died in silence at this step doubles its time.
+        """
+        self._armed = self.watchdog.limit
+        left = self._armed.busy * 2**self._silent_deaths - self.watchdog.silence
+        faulthandler.dump_traceback_later(max(0.0, left) + _SECONDS_TO_RECORD, exit=True, file=_STDERR)
 
     def _report(self) -> None:
         with tempfile.TemporaryFile() as file:

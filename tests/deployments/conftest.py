@@ -8,7 +8,7 @@ import tempfile
 import pytest
 
 from tests.support.processes import free_port
-from tests.support.stack import SHORT_WINDOWS, Stack, eventually
+from tests.support.stack import OUR_WORKER, SHORT_WINDOWS, Stack, eventually
 
 
 @pytest.fixture
@@ -37,11 +37,11 @@ def postgres():
 
 
 @pytest.fixture
-def hasty_stack(tmp_path, postgres, monkeypatch):
-    """A server and a pool worker, for deployments with short recovery windows."""
+def hasty_stack(tmp_path, postgres, monkeypatch, request):
+    """A server and a pool worker, with short recovery windows. The worker is ours, unless the test asks for another."""
     for name, value in SHORT_WINDOWS.items():
         monkeypatch.setenv(name, value)
-    with Stack(tmp_path) as stack:
+    with Stack(tmp_path, worker=getattr(request, "param", (*OUR_WORKER, "--lost-after", "20s"))) as stack:
         stack.start_server(postgres)
         stack.start_worker()
         yield stack

@@ -11,6 +11,7 @@ import time
 
 import psutil
 
+from stepsafe.deployments.recovery import silent_for
 from tests.deployments.steered import SteeredJob
 from tests.support.stack import alive, eventually, kill_tree
 
@@ -26,21 +27,22 @@ def _slots_taken(stack, deployed):
     return stack.call("GET", f"/deployments/{deployed['id']}")["global_concurrency_limit"]["active_slots"]
 
 
+def _back_at(job, place, fault_at):
+    job.reach(place)
+    return job.reached_at(place) - fault_at
+
+
 def flow_killed_then_terminated(stack, folder):
     """Returns the seconds from each signal until the job computed again."""
     job = SteeredJob(folder, "killed", holds=[7, 12, 17], retries=0)
     run_id = job.deploy(stack, "--run")["flow_run_id"]
 
     os.killpg(job.reach(7, saved=5)["flow"], signal.SIGKILL)
-    killed = time.monotonic()
     job.release(7)
-    job.reach(5)
-    seconds = {"SIGKILL of the flow": time.monotonic() - killed}
+    seconds = {"SIGKILL of the flow": _back_at(job, 5, time.time())}
 
     os.kill(job.reach(12, saved=10)["flow"], signal.SIGTERM)
-    terminated = time.monotonic()
-    job.reach(13)
-    seconds["SIGTERM of the flow"] = time.monotonic() - terminated
+    seconds["SIGTERM of the flow"] = _back_at(job, 13, time.time())
 
     os.kill(job.reach(17, saved=15)["child"], signal.SIGKILL)
     job.release(17)
@@ -63,22 +65,17 @@ def worker_terminated_then_machine_lost(stack, folder, s3_url):
     job.recipe.unlink()  # workers share no disk with whoever deploys
 
     job.reach(7, saved=5)
-    first.terminate()
-    terminated = time.monotonic()
-    job.await_saved(8)
-    first.wait(60)
     second = stack.start_worker("moving", "second")
-    job.reach(8)
-    seconds = {"SIGTERM of the worker": time.monotonic() - terminated}
+    first.terminate()
+    seconds = {"SIGTERM of the worker": _back_at(job, 8, time.time())}
+    first.wait(60)
 
     job.reach(12, saved=10)
+    third = stack.start_worker("moving", "third")
     assert _slots_taken(stack, deployed) == 1
     kill_tree(second)
-    killed = time.monotonic()
     job.release(12)
-    third = stack.start_worker("moving", "third")
-    job.reach(10)
-    seconds["SIGKILL of worker and flow"] = time.monotonic() - killed
+    seconds["SIGKILL of worker and flow"] = _back_at(job, 10, time.time())
 
     _completes(stack, job, deployed["flow_run_id"])
     kill_tree(third)
@@ -97,15 +94,81 @@ def frozen_run_wakes_after_its_replacement(stack, folder):
     states = stack.state_names(run_id)
 
     os.killpg(sleeper["flow"], signal.SIGCONT)
-    # Its next save, of step 10, finds the newer claim. It may get as far as the hold before it looks at the result.
-    eventually(lambda: not alive(sleeper["flow"]) or job.trace()[-1] == {**sleeper, "place": 12})
+    eventually(lambda: not alive(sleeper["flow"]) and not alive(sleeper["child"]), what="the sleeper to stop")
     assert stack.state_names(run_id) == states
     job.release(12)
-    eventually(lambda: not alive(sleeper["flow"]) and not alive(sleeper["child"]), what="the sleeper to stop")
 
     _completes(stack, job, run_id)
     assert stack.state_names(run_id) == [*states, "Completed"]
     assert [attempt.ended for attempt in job.status().attempts] == ["superseded", "finished"]
+
+
+def child_killed_then_hung(stack, folder):
+    """Returns the seconds from each fault until the job computed again."""
+    killed, hung = SteeredJob(folder, "shot", holds=[7]), SteeredJob(folder, "hung", holds=[7], stall_timeout="5s")
+    run_id = killed.deploy(stack, "--run")["flow_run_id"]
+    running = killed.reach(7, saved=5)
+
+    def spare_is_ready():
+        spares = [each for each in psutil.Process(running["flow"]).children() if each.pid != running["child"]]
+        return spares and spares[0].cpu_times().user > 0.5 and spares[0].cpu_percent(1) == 0
+
+    eventually(spare_is_ready)
+    os.kill(running["child"], signal.SIGKILL)
+    killed.release(7)
+    seconds = {"SIGKILL of the child": _back_at(killed, 5, time.time())}
+    _completes(stack, killed, run_id)
+
+    run_id = hung.deploy(stack, "--run")["flow_run_id"]
+    os.kill(hung.reach(7, saved=5)["child"], signal.SIGSTOP)
+    hung_at = hung.reached_at(7)
+    hung.release(7)
+    seconds["a hang"] = _back_at(hung, 5, hung_at)
+    _completes(stack, hung, run_id)
+    assert [attempt.ended for attempt in hung.status().attempts] == ["stalled", "finished"]
+    return seconds
+
+
+def cancel_ends_a_frozen_job(stack, folder):
+    job = SteeredJob(folder, "stuck", holds=[7], grace="3s")
+    run_id = job.deploy(stack, "--run")["flow_run_id"]
+    running = job.reach(7, saved=5)
+    os.kill(running["child"], signal.SIGSTOP)
+    stack.set_state(run_id, "CANCELLING")
+    assert stack.ending(run_id)["type"] == "CANCELLED"
+    eventually(lambda: not alive(running["flow"]) and not alive(running["child"]), timeout=20)
+
+
+def a_run_that_starts_twice_ends_once(stack, folder):
+    """The first process is slow to load, and claims the job after the second has."""
+    job = SteeredJob(folder, "doubled", holds=["load", 7], retries=0)
+    run_id = job.deploy(stack, "--run")["flow_run_id"]
+    first = job.reach("load")
+    os.killpg(first["flow"], signal.SIGSTOP)
+    job.release("load")
+    rival = stack.start_worker("stepsafe", "rival")  # a pool worker does not start a run that it has already
+    stack.set_state(run_id, "SCHEDULED", "AwaitingRetry")
+    second = job.reach(7, saved=5)
+    os.kill(first["child"], signal.SIGCONT)
+    assert job.reach(7)["child"] == first["child"]
+    os.killpg(first["flow"], signal.SIGCONT)
+    eventually(lambda: not alive(first["flow"]), what="the first process to give way")
+    job.release(7)
+    _completes(stack, job, run_id)
+    assert {visit["flow"] for visit in job.trace() if visit["place"] == 19} == {second["flow"]}
+    assert stack.run(run_id)["run_count"] == 2
+    kill_tree(rival)
+
+
+def a_living_run_that_was_taken_for_lost_goes_on(stack, folder):
+    job = SteeredJob(folder, "slandered", holds=[7])
+    run_id = job.deploy(stack, "--run")["flow_run_id"]
+    job.reach(7, saved=5)
+    stack.call("POST", f"/flow_runs/{run_id}/set_state", {"state": {"type": "CRASHED", "message": silent_for(90)}})
+    eventually(lambda: stack.state_names(run_id)[-2:] == ["Crashed", "Running"])
+    job.release(7)
+    _completes(stack, job, run_id)
+    assert job.resumed_from() == [0]
 
 
 def a_second_run_takes_the_job_over(stack, folder):
@@ -277,3 +340,22 @@ def server_restarts(stack, folder, outlast_lease=False):
         eventually(lambda: "Going on without it" in stack.logs(run_id), what="the lease's renewal to fail")
     job.release(17)
     _completes(stack, job, run_id)
+
+
+def server_is_away_for_long(stack, folder, seconds):
+    job = SteeredJob(folder, f"alone-{seconds}", holds=[7], retries=0, stall_timeout="off")
+    run_id = job.deploy(stack, "--run")["flow_run_id"]
+    job.reach(7, saved=5)
+    kill_tree(stack.server)
+    time.sleep(seconds)
+    stack.start_server()
+
+    def beats():
+        return int(stack.run(run_id)["labels"]["stepsafe.heartbeat"].split()[-1])
+
+    back = beats()
+    eventually(lambda: beats() > back + 10, what="every window to pass")
+    job.release(7)
+    _completes(stack, job, run_id)
+    assert job.resumed_from() == [0]
+    return stack.state_names(run_id)

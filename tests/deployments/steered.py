@@ -80,6 +80,10 @@ class SteeredJob:
             self.await_saved(saved)
         return visit
 
+    def reached_at(self, place):
+        """The Unix time of its last visit there."""
+        return (self.control / f"reached-{place}").stat().st_mtime
+
     def await_saved(self, step):
         eventually(lambda: self.status().step == step, what=lambda: f"step {step} in {self.status()}")
 

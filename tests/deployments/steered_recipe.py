@@ -17,6 +17,7 @@ def pass_through(place):
     control = Path(os.environ["CONTROL"])
     with open(control / "trace", "a") as trace:
         trace.write(json.dumps({"place": place, "child": os.getpid(), "flow": os.getppid()}) + "\n")
+    (control / f"reached-{place}").touch()
     while (control / f"hold-{place}").exists() and not signalled():
         time.sleep(0.1)
     if (control / f"fail-{place}").exists():

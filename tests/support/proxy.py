@@ -10,7 +10,10 @@ from urllib.parse import urlsplit
 
 
 class FaultyProxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` returns None, an HTTP status, "reset", "silence", "lost reply" or "cut short"."""
+    """`fault(method, path)` returns None, an HTTP status, "reset", "silence", "lost reply" or "cut short".
+
+    `code` is the S3 error code that comes with a status, and `expired_key` an access key whose token has expired.
+    """
 
     daemon_threads = True
 
@@ -19,6 +22,7 @@ class FaultyProxy(http.server.ThreadingHTTPServer):
         self.upstream = urlsplit(upstream)
         self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
         self.fault = lambda method, path: None
+        self.code, self.expired_key = "Injected", None
         self.requests = []
         self.closing = threading.Event()
 
@@ -43,12 +47,15 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path))
         fault = self.server.fault(self.command, self.path)
+        code = self.server.code
+        if f"Credential={self.server.expired_key}/" in self.headers.get("Authorization", ""):
+            fault, code = 400, "ExpiredToken"
         if fault == "silence":
             self.server.closing.wait()
         if fault in ("reset", "silence"):
             self._reset()
         elif isinstance(fault, int):
-            self._reply(fault, [], b"<Error><Code>Injected</Code><Message>injected</Message></Error>")
+            self._reply(fault, [], f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode())
         else:
             status, headers, reply = self._forward(body)
             if fault != "lost reply":

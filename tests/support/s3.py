@@ -44,10 +44,10 @@ def client(endpoint):
     )
 
 
-def _free_ports(count):
+def free_ports():
     """SeaweedFS also takes each port's number plus 10,000. Both stay below the ephemeral range."""
     ports = set()
-    while len(ports) < count:
+    while len(ports) < 4:
         port = random.SystemRandom().randrange(12_000, 22_000)
         with socket.socket() as first, socket.socket() as second, contextlib.suppress(OSError):
             first.bind(("127.0.0.1", port))
@@ -79,15 +79,15 @@ def await_bucket(endpoint, folder):
 
 
 @contextlib.contextmanager
-def s3_server(folder):
+def s3_server(folder, ports=None):
     """Yields the endpoint of a server that has the bucket BUCKET."""
-    with starting_server(folder) as endpoint:
+    with starting_server(folder, ports) as endpoint:
         await_bucket(endpoint, folder)
         yield endpoint
 
 
 @contextlib.contextmanager
-def starting_server(folder):
+def starting_server(folder, ports=None):
     """Yields the endpoint at once, so that the caller can do something else before `await_bucket`."""
     identities = [
         {"name": key, "credentials": [{"accessKey": key, "secretKey": SECRET}], "actions": actions}
@@ -95,7 +95,7 @@ def starting_server(folder):
     ]
     config = Path(folder) / "s3.json"
     config.write_text(json.dumps({"identities": identities}))
-    ports = dict(zip(["master", "volume", "filer", "s3"], _free_ports(4), strict=True))
+    ports = dict(zip(["master", "volume", "filer", "s3"], ports or free_ports(), strict=True))
     command = [
         *[find_weed(), "server", "-s3", f"-dir={folder}", "-ip=127.0.0.1", "-ip.bind=127.0.0.1"],
         *["-master.telemetry=false", "-s3.port.iceberg=0", f"-s3.config={config}"],

@@ -1,4 +1,4 @@
-"""A stock Prefect server and stock workers on loopback, each with a home folder of its own, read through plain HTTP."""
+"""A stock Prefect server and pool workers on loopback, each with a home folder of its own, read through plain HTTP."""
 
 import contextlib
 import os
@@ -12,10 +12,11 @@ from pathlib import Path
 import httpx
 import psutil
 
-from tests.support.command import invoke
+from tests.support.command import COMMAND, invoke
 from tests.support.processes import free_port
 
 PREFECT = str(Path(sys.executable).with_name("prefect"))
+STOCK_WORKER, OUR_WORKER = (PREFECT, "worker", "start", "--type", "process"), (COMMAND, "worker")
 SHORT_WINDOWS = {"STEPSAFE_SILENCE_SECONDS": "50", "STEPSAFE_RESTART_SECONDS": "20"}
 QUICK_POLLING = {
     "PREFECT_WORKER_QUERY_SECONDS": "2",
@@ -54,7 +55,8 @@ def kill_tree(process):
 class Stack:
     """`with Stack(folder) as stack: stack.start_server(); stack.start_worker(); stack.deploy(file, "--run")`"""
 
-    def __init__(self, folder, settings=QUICK_POLLING):
+    def __init__(self, folder, settings=QUICK_POLLING, worker=STOCK_WORKER):
+        self.worker = worker
         self.folder, self.port, self._settings = Path(folder), free_port(), settings
         self.address = f"http://127.0.0.1:{self.port}"
         self.http = httpx.Client(base_url=f"{self.address}/api", timeout=120, trust_env=False)
@@ -109,9 +111,13 @@ class Stack:
         eventually(answers, what="the server")
 
     def start_worker(self, pool="stepsafe", name="worker", **environment):
-        command = [PREFECT, "worker", "start", "--pool", pool, "--type", "process", "--name", name]
-        worker = self.launch(name, *command, **environment)
-        eventually(lambda: self.http.get(f"/work_pools/{pool}").is_success, what=f"the pool {pool}")
+        worker = self.launch(name, *self.worker, "--pool", pool, "--name", name, **environment)
+
+        def is_online():
+            found = self.http.post(f"/work_pools/{pool}/workers/filter", json={})
+            return found.is_success and name in [each["name"] for each in found.json()]
+
+        eventually(is_online, what=f"the pool worker {name}")
         return worker
 
     def command(self, *arguments):

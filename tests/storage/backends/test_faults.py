@@ -18,14 +18,6 @@ from stepsafe.storage.verification import verify_job
 from tests.storage.helpers import assert_same, once, save_steps, state_of
 from tests.support import s3
 from tests.support.processes import start
-from tests.support.proxy import FaultyProxy
-
-
-@pytest.fixture
-def proxy(s3_url, s3_endpoint, monkeypatch):
-    with FaultyProxy(s3_endpoint) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)
-        yield proxy
 
 
 @pytest.mark.parametrize("fault", [500, 503, 409, 429, "reset", "lost reply", "cut short"])

@@ -6,20 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed
-from stepsafe.storage.job import Job
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.specs.base import BudgetSpec
 from stepsafe.tasks.stopping import Limits, limits_for, next_time_of_day
 from tests.support.processes import wait_until
-
-
-@pytest.fixture
-def job(tmp_path):
-    job = Job(tmp_path / "job")
-    job.identify("train", {})
-    return job
 
 
 def commit(job, step):

@@ -14,16 +14,9 @@ from stepsafe.tasks.process.lookout import Lookout
 from stepsafe.tasks.process.runner import DirectRunner, early_child
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.progress import Progress, listening
-from tests.support.command import ROOT
 from tests.support.processes import wait_until
 from tests.support.stack import alive
-
-CHILD = "tests.tasks.process.child_functions"
-
-
-@pytest.fixture(autouse=True)
-def _children_can_import_the_tests(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+from tests.tasks.process.conftest import CHILD
 
 
 def pids(folder, word):

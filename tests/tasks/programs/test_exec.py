@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 import safetensors.torch
 
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.backends.patience import Patience
 from stepsafe.storage.errors import JobChanged, Paused
 from tests.support.command import COMMAND, ROOT, invoke, stepsafe
 from tests.support.processes import free_port, start, wait_until
@@ -61,7 +63,45 @@ def test_a_killed_program_is_started_again_and_the_job_is_like_any_training_job(
     assert (program.attempt(), program.steps) == (expected, [9])
 
 
-@pytest.mark.parametrize("fault", ["SIGTERM", "SIGTERM to the program", "stop", "SIGKILL"])
+def test_a_hung_program_is_ended_at_its_own_line_and_one_that_handles_sigusr1_goes_on(lab):
+    program = lab(
+        script("""
+        import signal, time
+        signal.signal(signal.SIGUSR1, lambda *_: open("heard", "w").close())
+        def read_from_a_dead_mount():
+            os.remove("hang")
+            time.sleep(600)
+        for batch in loader(24):
+            learn(batch)
+            if step == 3 and os.path.exists("hang"):
+                read_from_a_dead_mount()
+            while step == 5 and os.path.exists("hold") and not os.path.exists("heard"):
+                time.sleep(0.01)
+        """)
+    )
+    for name in ("hang", "hold"):
+        (program.folder / name).touch()
+    # The tests' launcher starts the program apart from the command, where no supervisor would find it.
+    words = [COMMAND, "exec", program.url, *EVERY_STEP, "--set", "stall_timeout=4s", "--", sys.executable, "train.py"]
+    with subprocess.Popen(words, cwd=program.folder, start_new_session=True) as command:
+        wait_until(lambda: 5 in program.steps)
+        command.send_signal(signal.SIGUSR1)
+    assert (command.returncode, results_in(program.folder)) == (0, program.bare())
+    hung, finished = program.status.attempts
+    assert (hung.ended, finished.resumed_from) == ("stalled", 2)
+    assert re.search(r"stood at \S+/train.py:\d+ in read_from_a_dead_mount$", hung.error)
+
+
+def test_a_program_trains_on_while_the_store_is_down(lab, s3_url, proxy):
+    program = lab(EPOCHS)
+    program.url = f"{s3_url}/job"
+    proxy.fault = lambda method, path: 503 if "/data/000001-00000003" in path and 8 not in program.steps else None
+    with Patience(program.url, 600):
+        assert program.attempt() == program.bare()
+    assert len(program.status.attempts) == 1
+
+
+@pytest.mark.parametrize("fault", ["SIGTERM", "SIGTERM to the program", "SIGUSR1 to the program", "stop", "SIGKILL"])
 def test_whatever_ends_the_command_ends_the_program_and_runs_none_of_its_finally(lab, fault):
     program = lab(ENDLESS)
     keeper = start(_attempt, program, environment={"ENDLESS": "1"}, checkpoint={"every_steps": 10**6})
@@ -72,7 +112,7 @@ def test_whatever_ends_the_command_ends_the_program_and_runs_none_of_its_finally
     elif fault == "stop":
         assert invoke("stop", program.url).returncode == 0
     else:
-        os.kill(keeper.pid if fault == "SIGTERM" else trainer.pid, signal.SIGTERM)
+        os.kill(keeper.pid if fault == "SIGTERM" else trainer.pid, getattr(signal, fault.split()[0]))
     if fault != "SIGKILL":
         assert keeper.result() == (0 if fault == "stop" else 75)
         assert program.status.step == program.steps[-1]

@@ -1,5 +1,6 @@
 """A small loop that uses every source of randomness, the faults to give it, and ways to compare its results."""
 
+import ctypes
 import os
 import random
 import signal
@@ -69,10 +70,14 @@ def inflict(run, step, kind, index, rank=0, writes=1):
         die_after_writes(run.job.files, writes)
     elif kind == "hang":
         threading.Event().wait()
+    elif kind == "gil":
+        ctypes.PyDLL(None).sleep(600)
+    elif kind == "usr1 group":
+        os.killpg(0, signal.SIGUSR1)
     elif kind == "term group":
         os.killpg(0, signal.SIGTERM)
     else:
-        os.kill(os.getpid(), {"kill": signal.SIGKILL, "term": signal.SIGTERM}[kind])
+        os.kill(os.getpid(), {"kill": signal.SIGKILL, "term": signal.SIGTERM, "freeze": signal.SIGSTOP}[kind])
 
 
 def die_after_writes(files, count):

@@ -205,7 +205,7 @@ class Keeper:
             phase.joined.add(rank.number)
             if phase.loaded is None:
                 phase.training.add(rank.number)
-            reply = {"step": phase.step, "skips": self._exactness.skips_batches}
+            reply = {"step": phase.first_step, "skips": self._exactness.skips_batches}
             return reply | (phase.loaded.for_rank(rank.number) if phase.loaded else {})
 
     def _open(self, now: ProgramMetadata) -> OpenPhase:

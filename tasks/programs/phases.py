@@ -31,6 +31,9 @@ class OpenPhase:
     decisions: dict[int, Message] = field(default_factory=dict)
     """By boundary, until every rank has been told."""
 
+    def __post_init__(self) -> None:
+        self.first_step = self.step  # a slow rank may join after another has made a step
+
 
 class Phases:
     """As one start of the program goes through them. `restored` is the job's newest checkpoint."""

@@ -19,6 +19,7 @@ from stepsafe.storage.backends.patience import Patience
 from stepsafe.storage.errors import JobChanged, Paused
 from tests.support.command import COMMAND, ROOT, invoke, stepsafe
 from tests.support.processes import free_port, start, wait_until
+from tests.support.stack import alive
 from tests.tasks.programs.conftest import SCRIPTS, results_in
 from tests.tasks.programs.test_loops import PRELUDE, script
 
@@ -116,7 +117,7 @@ def test_whatever_ends_the_command_ends_the_program_and_runs_none_of_its_finally
     if fault != "SIGKILL":
         assert keeper.result() == (0 if fault == "stop" else 75)
         assert program.status.step == program.steps[-1]
-    wait_until(lambda: not trainer.is_running() or trainer.status() == psutil.STATUS_ZOMBIE)
+    wait_until(lambda: not alive(trainer.pid))
     assert not (program.folder / "exported").exists()
 
 

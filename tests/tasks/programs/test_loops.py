@@ -7,6 +7,7 @@ import pytest
 
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput, Diverged
+from stepsafe.storage.job import Job
 from tests.tasks.programs.conftest import OTHER_PYTHON
 
 pytestmark = pytest.mark.e2e
@@ -414,6 +415,22 @@ def test_three_ranks_sum_their_gradients_in_the_same_order_after_a_resume(lab):
             learn(batch)
     """
     lab(script(body), ranks=3).survives([2, 5])
+
+
+def test_a_rank_that_joins_after_anothers_first_step_counts_the_same_steps(lab):
+    body = """
+        import glob, time
+        torch.distributed.init_process_group("gloo")
+        for batch in loader(16):
+            is_late = torch.distributed.get_rank() == 1 and "STEPSAFE_KEEPER" in os.environ
+            while is_late and not glob.glob("../runs/job/state-*/records/step-checksums.json"):
+                time.sleep(0.01)
+            learn(batch)
+    """
+    program = lab(script(body), ranks=2)
+    assert program.attempt() == program.bare()
+    recorded = sorted(key.partition(", ")[2] for key in Job(program.url).records.get("step-checksums"))
+    assert recorded == [f"step {step}, rank {rank}" for step in range(1, 5) for rank in range(2)]
 
 
 def test_compiled_code_with_a_loop_in_it_stays_one_graph(lab):

@@ -119,7 +119,7 @@ def test_anchors_and_merges():
         (GENERATE + 'prompts: ["a fox]\nsteps: 2\n', ".yaml", "line 4: not valid YAML"),
         (GENERATE + "count: !!python/name:os.getpid ''", ".yaml", "line 4: the YAML tag"),
         (YAML.replace("name: ", "name:\xa0"), ".yaml", "Line 2 has a no-break space"),
-        ("kind: genrate", ".yaml", 'line 1: kind must be "generate" or "train". Did you mean "generate"?'),
+        ("kind: genrate", ".yaml", 'line 1: kind must be "generate", "train" or "command". Did you mean "generate"?'),
         ("", ".yaml", "a job file holds keys and values"),
         (b"\x89PNG\r\n\x1a\n\0", ".yaml", "this is not text"),
         ("#" * (MAX_BYTES + 1), ".yaml", "may hold 256 KB"),

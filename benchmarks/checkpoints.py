@@ -15,7 +15,7 @@ from diffusers import UNet2DModel
 import stepsafe
 from benchmarks import contenders as c
 from benchmarks.chart import draw
-from benchmarks.race import race
+from benchmarks.race import judge, race
 from stepsafe.storage import CheckpointStore
 from tests.support import s3
 
@@ -53,10 +53,6 @@ def show(title, state, figures):
     print(f"{'':20}" + "".join(f"{column:>15}" for column in COLUMNS))
     for name, found in figures.items():
         print(f"{name:20}" + "".join(f"{found[key]:15.1f}" if key in found else " " * 15 for key in COLUMNS))
-
-
-def judge(what, ratio, target):
-    print(f"  {what}: {ratio:.3f} (target {target}{'' if ratio <= target else ', MISSED'})", flush=True)
 
 
 def disk(root):

@@ -15,7 +15,7 @@ import torch
 from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
 
 import stepsafe
-from benchmarks.checkpoints import judge
+from benchmarks.race import judge
 from stepsafe.storage.backends.files import Files
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import mark_done

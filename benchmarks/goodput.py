@@ -103,7 +103,7 @@ def race(contender, faults, timeout):
 
 def main():
     os.environ.update(DO_NOT_TRACK="1", PREFECT_SERVER_ANALYTICS_ENABLED="false", PREFECT_LOGGING_LEVEL="CRITICAL")
-    from benchmarks.checkpoints import judge
+    from benchmarks.race import judge
     from stepsafe.deployments.server import local_server
 
     steps = random.Random(SEED).sample(range(STEPS), 6)

@@ -1,6 +1,6 @@
 """Programs under `stepsafe exec`, against the same programs run bare: `python -m benchmarks.programs [FRAMEWORK ...]`.
 
-This file is also the program. Its model has 50 million weights, so a checkpoint with AdamW's moments is 600 MB.
+This file is also the program. Its largest model has 50 million weights, so a checkpoint with AdamW's moments is 600 MB.
 """
 
 import itertools
@@ -122,10 +122,10 @@ class Timing:
 
 
 def measure(framework):
-    from benchmarks.checkpoints import judge
+    from benchmarks.race import judge
 
     print(f"\n{framework}")
-    every, steps = 8, 41
+    every, steps = 8, 33
     theirs = Timing([framework, 1024, steps, every])
     ours = Timing([framework, 1024, steps, 0], ["--set", f"checkpoint.every_steps={every}"])
     blocked, their_blocked = ours.save(every), theirs.save(every)
@@ -133,14 +133,15 @@ def measure(framework):
     judge("blocked / the framework's own save", blocked / their_blocked, 0.2)
 
     # Whole runs vary by more than protection costs. So take what it adds between two steps, over a step's time.
-    small = [framework, 256, 600, 0]
-    rounds = [(Timing(small), Timing(small, [])) for _ in range(3)]
-    added = statistics.median(statistics.mean(ours.gaps) - statistics.mean(bare.gaps) for bare, ours in rounds)
-    step = statistics.median(statistics.mean(bare.work) + statistics.mean(bare.gaps) for bare, _ in rounds)
-    whole = statistics.median((sum(ours.work + ours.gaps)) / sum(bare.work + bare.gaps) for bare, ours in rounds)
-    print(f"  a step of {1000 * step:.0f} ms gains {1000 * added:.2f} ms, saves included. Whole runs: {whole:.3f}")
-    judge("time / bare, at the default interval", 1 + added / step, 1.02)
-    judge("seconds later to the first step", statistics.median(ours.start - bare.start for bare, ours in rounds), 2)
+    sizes = {"short steps": [framework, 256, 300, 0], "longer steps": [framework, 768, 100, 0]}
+    rounds = {title: (Timing(arguments), Timing(arguments, [])) for title, arguments in sizes.items()}
+    for title, (bare, ours) in rounds.items():
+        added = statistics.mean(ours.gaps) - statistics.mean(bare.gaps)
+        step = statistics.mean(bare.work) + statistics.mean(bare.gaps)
+        whole = sum(ours.work + ours.gaps) / sum(bare.work + bare.gaps)
+        print(f"  a step of {1000 * step:.0f} ms gains {1000 * added:.2f} ms, saves included. Whole runs: {whole:.3f}")
+        judge(f"time / bare with {title}, at the default interval", 1 + added / step, 1.02)
+    judge("seconds later to the first step", statistics.mean(b.start - a.start for a, b in rounds.values()), 2)
 
 
 if __name__ == "__main__":

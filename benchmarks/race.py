@@ -56,3 +56,7 @@ def _timed_load(contender, step, state, into):
     if not all(torch.equal(into[name], tensor) for name, tensor in state.items()):
         raise AssertionError(f"{contender.name} loaded other values than it saved")
     return seconds
+
+
+def judge(what, ratio, target):
+    print(f"  {what}: {ratio:.3f} (target {target}{'' if ratio <= target else ', MISSED'})", flush=True)

@@ -93,6 +93,8 @@ class Tape:
 def fingerprint(batch: Any, start: int = 0, depth: int = 4) -> int:
     """A CRC of some of a batch's values. It leaves out what is on a GPU, and floats, which may be times."""
     kind = type(batch)
+    if kind is list and set(map(type, batch)) == {int}:  # a batch's indices, at every step
+        return zlib.crc32(repr(batch[:_MOST_PARTS]).encode(), start)
     if issubclass(kind, torch.Tensor):
         readable = batch.device.type == "cpu" and not batch.requires_grad and is_dense(batch)
         return sampled(batch, zlib.crc32(repr(tuple(batch.shape)).encode(), start)) if readable else start

@@ -15,6 +15,7 @@ if __name__ == "__main__":
     # The child's imports overlap those of Prefect.
     with early_child(KINDS[sys.argv.pop()].preload):
         with starting_up():
-            import prefect.flow_engine  # noqa: F401
+            import prefect.engine
+            import prefect.flow_engine
 
-        runpy.run_module("prefect.engine", run_name="__main__")
+        runpy.run_path(prefect.engine.__file__, run_name="__main__")

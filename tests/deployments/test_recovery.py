@@ -96,9 +96,10 @@ BOUNDS = {
 
 
 @pytest.mark.slow
-@pytest.mark.timed
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize("worker", BOUNDS, ids=["ours", "stock"])
+@pytest.mark.parametrize(
+    "worker", [pytest.param(OUR_WORKER, marks=pytest.mark.timed), STOCK_WORKER], ids=["ours", "stock"]
+)
 def test_recovery_times_at_the_defaults(tmp_path, s3_url, worker, monkeypatch):
     monkeypatch.delenv("STEPSAFE_SPARE")
     with Stack(tmp_path, settings={}, worker=worker) as stack:

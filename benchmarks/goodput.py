@@ -17,11 +17,12 @@ from pathlib import Path
 import torch
 from torch import nn
 
-STEPS, SEED = 1500, 0
+STEPS, SEED = 800, 0
 SAVE_EVERY_SECONDS = 10
 
 
 def build():
+    torch.set_num_threads(1)  # as beside a GPU, the machine has a core that the steps do not need
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(1024, 1024) for _ in range(8)))
     return model, torch.optim.AdamW(model.parameters(), 1e-5, fused=True)

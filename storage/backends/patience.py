@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 # A request that fails for less than this has met a hiccup, and no outage.
 _DOWN_AFTER_SECONDS = 2.0
+# Long enough for a failed run to end, with no second wait. An outage after that is a new one.
+_SPENT_FOR_SECONDS = 300.0
 
 _open: list[Patience] = []
 
@@ -36,7 +38,7 @@ class Patience:
     ) -> None:
         self.url, self.seconds, self.on_activity = url, seconds, on_activity
         self.outages = 0
-        self.is_spent = False
+        self._spent_at = -math.inf
         self._gives_up, self._has_answered = gives_up, has_answered
         self._failing: dict[object, float] = {}
         self._down_since = math.inf
@@ -52,13 +54,18 @@ class Patience:
     def is_down(self) -> bool:
         return self._down_since < math.inf
 
+    @property
+    def is_spent(self) -> bool:
+        return time.monotonic() < self._spent_at + _SPENT_FOR_SECONDS
+
     def failed(self, request: object, began: float, problem: str) -> bool:
         """Note a failed try of a request that `began` then. Returns whether to wait for the store."""
         if self not in _open or not self._has_answered or self._gives_up():
             return False
         self._failing[request] = began
         waited = time.monotonic() - began
-        self.is_spent |= waited >= self.seconds
+        if waited >= self.seconds or self.is_spent:
+            self._spent_at = time.monotonic()
         if waited >= _DOWN_AFTER_SECONDS and not (self.is_down or self.is_spent):
             self._down_since, self.outages = began, self.outages + 1
             logger.warning(

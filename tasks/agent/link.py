@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 import torch
 
-from .startup import outlive_signal
 from .wire import Message, Wire
 
 Raise = Callable[[Message], NoReturn]
@@ -109,7 +108,7 @@ class Link:
 
 
 def handles_sigusr1() -> bool:
-    return signal.getsignal(signal.SIGUSR1) not in (signal.SIG_DFL, outlive_signal)
+    return signal.getsignal(signal.SIGUSR1) != signal.SIG_DFL
 
 
 def flush_output() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import _thread
 import ast
 import builtins
+import faulthandler
 import importlib
 import importlib.machinery
 import os
@@ -69,14 +70,18 @@ def protect(address: str) -> None:
     lifeline.send({"what": "started", "name": [os.environ.get("RANK"), sys.argv]})
     _seed(lifeline.receive()["seed"])
     stack_dumps.dump_on_request()
-    signal.signal(signal.SIGUSR1, outlive_signal)
+    _outlive_sigusr1()
     _thread.start_new_thread(_die_with_keeper, (lifeline,))
     _after_import.extend((module, _installer(f"adapters.{adapter}")) for module, adapter in _ADAPTERS.items())
     _rewrite_own_files()
 
 
-def outlive_signal(_number: int, _frame: object) -> None:
-    """Slurm may send SIGUSR1 to every process. A launcher or a loader worker that died of it would cost the save."""
+def _outlive_sigusr1() -> None:
+    """Slurm may send it to every process, and a launcher that died of it would cost the save.
+
+    Python does not see this handler, so Lightning, which installs its own only where there is none, still does.
+    """
+    faulthandler.register(signal.SIGUSR1, os.open(os.devnull, os.O_WRONLY), all_threads=False)
 
 
 def _installer(name: str) -> Callable[[ModuleType], object]:

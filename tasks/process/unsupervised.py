@@ -47,6 +47,7 @@ def looking_after(job: Job, liveness: Liveness, attempt: Callable[[], Attempt | 
     """`attempt` gives this process's, if it has one."""
     launch.time = time.time()
     with ExitStack() as stack:
+        stack.callback(setattr, launch, "time", None)  # if no attempt has taken it
         patience = stack.enter_context(patience_for(job, liveness))
         if liveness.notices:
             from stepsafe.tasks.process.notices import watching  # httpx is slow to import

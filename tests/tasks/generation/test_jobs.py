@@ -21,6 +21,7 @@ from stepsafe.storage.status import job_status
 from stepsafe.tasks.generation import child
 from stepsafe.tasks.generation.job import plan_generation
 from stepsafe.tasks.generation.loading import locate
+from stepsafe.tasks.progress import listening
 from tests.support import tiny
 from tests.support.command import invoke
 from tests.tasks.generation.jobs import Jobs
@@ -348,3 +349,15 @@ def test_a_batch_that_diverges_is_done_again(sd_jobs, caplog):
     sd_jobs.run(name="undisturbed", **fields)
     assert "Computing this batch again" in caplog.text
     assert sd_jobs.files() == sd_jobs.files("undisturbed")
+
+
+def test_the_keys_for_staying_alive_may_change_and_an_outage_in_mid_batch_is_waited_out(ddpm_jobs, s3_url, proxy):
+    ddpm_jobs.run(name="whole")
+    with pytest.raises(Paused):
+        ddpm_jobs.run(store=s3_url, budget={"max_steps": 1})
+    heard = []
+    # Refused until the batch's last step has been computed.
+    proxy.fault = lambda method, path: 503 if "batch-00001/data/" in path and 8 not in heard else None
+    with listening(lambda progress: heard.append(progress.step)):
+        ddpm_jobs.run(store=s3_url, stall_timeout="1h", grace=5, store_patience="2h")
+    assert Job(f"{s3_url}/job").files.read("outputs/00002.png") == ddpm_jobs.files("whole")["00002.png"]

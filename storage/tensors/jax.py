@@ -56,7 +56,8 @@ def rebuild(template: Any, loaded: Any) -> Any:
     if is_jax(template) or (hasattr(template, "_fields") and _holds_jax(template)):
         return restore(template, loaded)
     if isinstance(template, Mapping) and isinstance(loaded, dict):
-        loaded.update({key: rebuild(part, loaded[key]) for key, part in template.items() if key in loaded})
+        for key in template.keys() & loaded.keys():  # not `update`, which adds up in a Counter
+            loaded[key] = rebuild(template[key], loaded[key])
     elif isinstance(template, list | tuple) and type(loaded) in (list, tuple) and len(template) == len(loaded):
         return type(loaded)(map(rebuild, template, loaded))
     return loaded

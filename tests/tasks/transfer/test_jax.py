@@ -189,8 +189,12 @@ def test_a_flax_run_goes_on_with_the_same_losses(tmp_path):
     start(on_devices, 1, continue_flax_runs, tmp_path).result()
 
 
-def test_with_jax_imported_a_counter_is_loaded_as_it_was_saved(url):
-    """MultiStepLR keeps its milestones in one, and twice the count would lower the rate twice."""
+def load_a_counter(url):
     with CheckpointStore(url).writer() as writer:
         writer.save(1, {"milestones": collections.Counter([1, 3])})
-    assert CheckpointStore(url).load(into={"milestones": {1: None, 3: None}}).state["milestones"] == {1: 1, 3: 1}
+    return CheckpointStore(url).load(into={"milestones": {1: None, 3: None}}).state["milestones"]
+
+
+def test_with_jax_imported_a_counter_is_loaded_as_it_was_saved(tmp_path):
+    """MultiStepLR keeps its milestones in one, and twice the count would lower the rate twice."""
+    assert start(on_devices, 1, load_a_counter, tmp_path).result() == {1: 1, 3: 1}

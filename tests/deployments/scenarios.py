@@ -191,6 +191,7 @@ def kills_without_progress_are_bounded(stack, folder):
     stack.set_state(run_id, "RUNNING")
     stack.set_state(run_id, "SCHEDULED", "AwaitingRetry")
     running = job.reach("load")
+    os.killpg(running["flow"], signal.SIGSTOP)  # awake, it would give way to the starts that follow
     for _ in range(24):
         stack.set_state(run_id, "RUNNING")
     os.killpg(running["flow"], signal.SIGKILL)
@@ -351,7 +352,7 @@ def server_is_away_for_long(stack, folder, seconds):
     stack.start_server()
 
     def beats():
-        return int(stack.run(run_id)["labels"]["stepsafe.heartbeat"].split()[-1])
+        return int(stack.run(run_id)["labels"].get("stepsafe.heartbeat", "0").split()[-1])
 
     back = beats()
     eventually(lambda: beats() > back + 10, what="every window to pass")

@@ -97,9 +97,8 @@ BOUNDS = {
 
 @pytest.mark.slow
 @pytest.mark.timeout(1500)
-@pytest.mark.parametrize(
-    "worker", [pytest.param(OUR_WORKER, marks=pytest.mark.timed), STOCK_WORKER], ids=["ours", "stock"]
-)
+@pytest.mark.timed
+@pytest.mark.parametrize("worker", [OUR_WORKER, STOCK_WORKER], ids=["ours", "stock"])
 def test_recovery_times_at_the_defaults(tmp_path, s3_url, worker, monkeypatch):
     monkeypatch.delenv("STEPSAFE_SPARE")
     with Stack(tmp_path, settings={}, worker=worker) as stack:

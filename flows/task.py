@@ -61,7 +61,7 @@ def _as_task(recipe: Recipe, settings: dict[str, Any]) -> TrainingTask:
             TrainJob, settings | {"store": store, "name": name, "recipe": reference, "parameters": parameters}
         )
         runner = DirectRunner()
-        runner.run_id = flow_run.get_id() or runner.run_id
+        runner.run_id = runner.budget_id = flow_run.get_id() or runner.run_id
         runner.environment |= {_IN_CHILD: "1", "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         with logging_to(RunLog()), runner:
             return run_training(spec, runner).url

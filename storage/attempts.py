@@ -12,6 +12,7 @@ from types import TracebackType
 from typing import Any, Self
 
 from stepsafe.storage.errors import AttemptFailed, BadInput, Paused, StepsafeError, StoreError, Superseded
+from stepsafe.storage.format.bundles import FILES_IN_A_BUNDLE
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import ATTEMPTS, Job
 from stepsafe.storage.ledger import AttemptRecord
@@ -31,6 +32,7 @@ from stepsafe.storage.store import CheckpointStore
 logger = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 2.0
+PAUSED_BY = "paused_by"
 _LATEST_EVERY_SECONDS = 30.0
 _STOP = "stop"
 _LONGEST_ERROR = 2000
@@ -101,6 +103,16 @@ def record_ending(job: Job, seen: LastSeen, error: StepsafeError, then_paused: b
     job.records.put(record_name(record.number), asdict(record))
 
 
+def record_pause(job: Job, run: str, since: float, cause: str) -> None:
+    """Say that a person ended this run's attempts. They themselves saw only a signal, and took it for a preemption."""
+    for record in read_attempts(job, settle=False):
+        is_ours = record.run == run and record.heard >= since and is_on_this_machine(record.process)
+        if is_ours and record.ended in ("stopped", "killed") and not record.then_paused:
+            record.ended = "paused" if record.ended == "stopped" else record.ended
+            record.then_paused, record.details = True, {**record.details, PAUSED_BY: cause}
+            job.records.put(record_name(record.number), asdict(record))
+
+
 class Attempt:
     """This process's work on a job. A lane (i, n) is the i-th of n shares of a job's batches."""
 
@@ -133,7 +145,12 @@ class Attempt:
             record.number = max(map(int, job.records.list(ATTEMPTS)), default=0) + 1
             if job.records.create(record_name(record.number), asdict(record)):
                 break
-        for other in read_attempts(job, settle=False):
+        others = read_attempts(job, settle=False)
+        # The newest stays a file of its own, since the next number is counted from it.
+        over = {f"{other.number:06d}.json" for other in others if other.number < record.number and not other.running}
+        if len(over) >= FILES_IN_A_BUNDLE:
+            job.records.bundled(ATTEMPTS).merge(over.__contains__)
+        for other in others:
             if other.number < record.number and other.running and other.overlaps(record):
                 where = f"attempt {other.number}, process {other.process['pid']} on {other.process['host']}"
                 logger.warning(f"{job.url} is still running ({where}). Taking it over.")

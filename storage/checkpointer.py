@@ -15,10 +15,11 @@ from stepsafe.storage.errors import Paused, PauseReason, paused
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Job
+from stepsafe.storage.metric_log import Row
 from stepsafe.storage.mirror import Mirror
 from stepsafe.storage.ranks import ALONE, Ranks, newest_together, open_writer
 from stepsafe.storage.store import Captured, CheckpointStore, Writer
-from stepsafe.storage.stream import MAIN, Row
+from stepsafe.storage.stream import MAIN
 
 Capture = Callable[[], Captured]
 

@@ -12,11 +12,13 @@ from typing import Any
 
 from stepsafe.storage.collector import Collector
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, StoreError, Superseded
+from stepsafe.storage.format.bundles import FILES_IN_A_BUNDLE
 from stepsafe.storage.format.history import START, CheckpointId, marker_name
 from stepsafe.storage.format.manifest import Contents, Manifest
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import seal, unseal
-from stepsafe.storage.stream import Row, Stream, write_segment
+from stepsafe.storage.metric_log import Row, bundle_segments, write_segment
+from stepsafe.storage.stream import Stream
 
 logger = logging.getLogger(__name__)
 
@@ -80,6 +82,8 @@ class Committer:
         self._collector: Collector | None = None
         self._unnamed: set[str] = set()
         self._swept = claim.number == 1
+        # Short attempts must not each leave their segments loose, so a later claim bundles at its first one.
+        self._segments_until_bundling = FILES_IN_A_BUNDLE if claim.number == 1 else 1
 
     def branch(self, history: list[CheckpointId]) -> None:
         """Record what this claim goes on from: the newest of `history` that is not known to be damaged."""
@@ -98,6 +102,7 @@ class Committer:
         self._check_views(request)
         if request.rows:
             self._log = write_segment(stream, entry.position, self._log, request.rows)
+            self._segments_until_bundling -= 1
         manifest = Manifest(
             step=entry.step,
             position=entry.position.name,
@@ -150,12 +155,14 @@ class Committer:
             self._give_up(error)
 
     def tidy(self) -> None:
-        if self._collector is None:
-            return
         try:
-            paths = self._collector.unneeded(self._unnamed) if self._swept else self._collector.leftovers()
-            self._stream.files.delete_all(paths)
-            self._unnamed, self._swept = set(), True
+            if self._collector is not None:
+                paths = self._collector.unneeded(self._unnamed) if self._swept else self._collector.leftovers()
+                self._stream.files.delete_all(paths)
+                self._unnamed, self._swept = set(), True
+            if self._segments_until_bundling <= 0 and self._head is not None:
+                self._segments_until_bundling = FILES_IN_A_BUNDLE
+                bundle_segments(self._stream, self._head)
         except (StoreError, NewerFormat) as error:
             self._give_up(error)
 

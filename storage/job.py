@@ -14,6 +14,7 @@ from typing import Any
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.backends.files import Files, is_inside, temporary_beside
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, Superseded, some_lines
+from stepsafe.storage.format.bundles import BundledFolder, is_bundle
 from stepsafe.storage.format.history import Listing
 from stepsafe.storage.format.sealed import as_stored, read_sealed, seal
 
@@ -61,9 +62,12 @@ class Records:
             return None
 
     def list(self, folder: str) -> list[str]:
-        """The sorted names in a folder, without the folder."""
-        names = self._files.list(f"{self._folder}/{folder}")
+        """The sorted names in a folder, without the folder. Those in bundles are left out."""
+        names = (name for name in self._files.list(f"{self._folder}/{folder}") if not is_bundle(name))
         return sorted(name.removesuffix(".json") for name in names if name.endswith(".json") and name[0] != ".")
+
+    def bundled(self, folder: str) -> BundledFolder:
+        return BundledFolder(self._files, f"{self._folder}/{folder}")
 
     def delete(self, name: str) -> None:
         self._files.delete(self._path(name))

@@ -43,7 +43,7 @@ class AttemptRecord:
     flushing_seconds: float = 0.0
     """Spent after a loop's last step, waiting for its last save."""
     then_paused: bool = False
-    """It hung, and `stop` or a budget ended it."""
+    """A person or a budget ended it from outside, so it is no preemption."""
 
     @property
     def outcome(self) -> str | None:

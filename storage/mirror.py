@@ -8,6 +8,7 @@ from __future__ import annotations
 import logging
 import math
 import os
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -23,9 +24,10 @@ from stepsafe.storage.backends.files import Bytes, is_temporary
 from stepsafe.storage.collector import lasting_pins, pinned, release_holds
 from stepsafe.storage.committer import Claim
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, StoreUnavailable
-from stepsafe.storage.format.history import CheckpointId, Listing, marker_name, position_of
+from stepsafe.storage.format.bundles import is_bundle, replaced_by
+from stepsafe.storage.format.history import CheckpointId, Listing, Position, marker_name, position_of
 from stepsafe.storage.format.manifest import is_outside_state
-from stepsafe.storage.format.sealed import digest, read_sealed, seal
+from stepsafe.storage.format.sealed import digest, read_sealed, seal, unseal
 from stepsafe.storage.job import JOB_FILE, RECEIPTS, Identity, Job
 from stepsafe.storage.reconcile import Side, mend
 from stepsafe.storage.stream import Stream
@@ -37,6 +39,7 @@ if TYPE_CHECKING:
 _THREADS = 4
 _SMALL_FILE = 4096
 _MOST_ROUNDS = 20
+_LAST = Position(sys.maxsize, 0)
 
 logger = logging.getLogger(__name__)
 
@@ -96,6 +99,8 @@ class MirrorPass:
         self._index = self._read_index()
         self._records = f"{self._identity.folder}/records"
         self._streams: list[Stream] = []
+        self._bundled: set[str] = set()
+        """What the bundles that this pass has sent make needless."""
 
     def mend(self) -> None:
         """Read all that the target has, and replace what is damaged. `run` alone goes by names and sizes."""
@@ -129,6 +134,7 @@ class MirrorPass:
         obsolete += [
             path for path in self._present if path.startswith(f"{self._records}/done/") and path not in records
         ]
+        obsolete += [path for path in self._bundled if path in self._present and path not in records]
         for path in obsolete:
             self._sink.delete(path)
         self._copied.deleted = len(obsolete)
@@ -227,6 +233,10 @@ class MirrorPass:
             if (data := read(path)) is None:
                 return {}
             self._sink.publish(path, data)
+            if is_bundle(path):
+                with suppress(CorruptCheckpoint):
+                    folder = path.rpartition("/")[0]
+                    self._bundled.update(f"{folder}/{name}" for name in replaced_by(unseal(bytes(data), path)))
             return {path: len(data)}
 
         with ThreadPoolExecutor(_THREADS) as threads:
@@ -267,15 +277,23 @@ class MirrorPass:
 
     def _copy_line(self, stream: Stream, listing: Listing) -> None:
         """Send the metrics and markers that lead up to the newest checkpoint."""
-        segments = stream.files.list(stream.metrics).items()
-        self._send_missing(
-            stream.metrics,
-            {name: size for name, size in segments if (at := position_of(name)) and at <= listing.newest},
-        )
+        wanted: dict[str, int] | None = None
+        # A segment may go into a bundle before it is read, and the next listing has that bundle.
+        while wanted != (wanted := self._segments(stream, listing)):
+            self._send_missing(stream.metrics, wanted)
+            if all(f"{stream.metrics}/{name}" in self._present for name in wanted):
+                break
         markers = (
             marker_name(*branch) for branch in listing.parents.items() if branch[0] <= listing.newest.claim_number
         )
         self._send_missing(stream.manifests, {name: len(name) for name in markers})
+
+    @staticmethod
+    def _segments(stream: Stream, listing: Listing) -> dict[str, int]:
+        listed = stream.files.list(stream.metrics).items()
+        return {
+            name: size for name, size in listed if is_bundle(name) or (position_of(name) or _LAST) <= listing.newest
+        }
 
     def _copy_checkpoint(self, stream: Stream, entry: CheckpointId, manifest_size: int | None) -> Iterable[str]:
         """Send its data files, each checked against its hash, and then its manifest. Returns the files' names."""

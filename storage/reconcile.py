@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from stepsafe.storage.backends.files import Bytes, is_temporary
 from stepsafe.storage.committer import nonce_of
 from stepsafe.storage.errors import CorruptCheckpoint
+from stepsafe.storage.format.bundles import is_bundle
 from stepsafe.storage.format.history import Listing
 from stepsafe.storage.format.manifest import DataFile
 from stepsafe.storage.job import Identity, Job
@@ -88,7 +89,7 @@ def _written_under_common_claims(theirs: Side, ours: Side) -> Iterator[str]:
     common = {number for number in theirs.claims | theirs.listing.claim_numbers if theirs.agrees_on(number, ours)}
     for folder in (stream.claims, stream.manifests, stream.metrics):
         for name in stream.files.list(folder):
-            if (number := name.partition("-")[0]).isdecimal() and int(number) in common:
+            if is_bundle(name) or ((number := name.partition("-")[0]).isdecimal() and int(number) in common):
                 yield f"{folder}/{name}"
 
 

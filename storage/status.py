@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from collections.abc import Container
 from dataclasses import dataclass, field, fields
@@ -16,6 +17,8 @@ from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import ATTEMPTS, Job
 from stepsafe.storage.ledger import AttemptRecord, Ledger
 from stepsafe.storage.stream import MAIN, Stream
+
+logger = logging.getLogger(__name__)
 
 _FOLDER = "done"
 _NAME = re.compile(r"(.+)\.([0-9]{1,18})\.([0-9a-f]{16})")
@@ -34,10 +37,18 @@ def record_name(number: int) -> str:
 
 def read_attempts(job: Job, after: int = 0, settle: bool = True) -> list[AttemptRecord]:
     """The attempts numbered above `after`. With `settle`, one that fell silent before a later one counts as killed."""
-    known, records = {each.name for each in fields(AttemptRecord)}, []
-    for number in map(int, job.records.list(ATTEMPTS)):
-        if number > after and (stored := job.records.get_or_ignore(record_name(number))):
-            records.append(AttemptRecord(**{key: value for key, value in stored.items() if key in known}))
+    found = job.records.bundled(ATTEMPTS).read(after=f"{after:06d}.json")
+    for problem in found.damaged.values():
+        logger.warning(f"Ignoring a damaged record: {problem}.")
+    known = {each.name for each in fields(AttemptRecord)}
+    versions = [
+        AttemptRecord(**{key: value for key, value in stored["value"].items() if key in known})
+        for _, stored in found.documents
+    ]
+    # An attempt that was frozen may write again after its record has gone into a bundle.
+    records = list(
+        {each.number: each for each in sorted(versions, key=lambda each: (each.number, each.heard))}.values()
+    )
     for index, record in enumerate(records if settle else ()):
         silent = record.ended is None and not record.running
         if silent and any(record.overlaps(later) for later in records[index + 1 :]):
@@ -131,7 +142,7 @@ class JobStatus:
 
     @property
     def preemptions(self) -> int:
-        return sum(attempt.ended in ("killed", "stopped") for attempt in self.attempts)
+        return sum(attempt.ended in ("killed", "stopped") for attempt in self.attempts if not attempt.then_paused)
 
     def steps_lost(self, attempt: AttemptRecord) -> int:
         """Steps computed but not committed, as of the attempt's last heartbeat. Unknown, so 0, among several lanes."""

@@ -20,7 +20,8 @@ from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest, describe_en
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Identity, Job
-from stepsafe.storage.stream import MAIN, Row, Stream, read_log
+from stepsafe.storage.metric_log import Row, read_rows
+from stepsafe.storage.stream import MAIN, Stream
 
 # Functions import torch as they need it, so that looking at a store does not wait for it.
 if TYPE_CHECKING:
@@ -318,7 +319,7 @@ class CheckpointStore:
     def log(self, entry: CheckpointId | None = None) -> list[Row]:
         """The metric rows committed up to a checkpoint, by default the newest."""
         entry = entry or next(reversed(self.history()), None)
-        return read_log(self.stream(), entry) if entry else []
+        return read_rows(self.stream(), entry) if entry else []
 
     def publish_views(self, entry: CheckpointId) -> None:
         self.stream().publish_views(self.manifest(entry).contents)

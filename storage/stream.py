@@ -1,19 +1,17 @@
-"""One stream of checkpoints: its folders, its metric rows, and reading them with every hash checked."""
+"""One stream of checkpoints: its folders, and reading them with every hash checked."""
 
 from __future__ import annotations
 
-import bisect
 import logging
 import re
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from stepsafe.storage.backends.files import Bytes
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, StoreError, StoreUnavailable
 from stepsafe.storage.format.history import START, CheckpointId, Listing, Position, position_of
 from stepsafe.storage.format.manifest import Contents, DataFile, Manifest
-from stepsafe.storage.format.sealed import digest, read_sealed, seal
+from stepsafe.storage.format.sealed import digest, read_sealed
 from stepsafe.storage.job import RECEIPTS, RESTORE_OR_REMOVE, Identity, Job, Records
 
 logger = logging.getLogger(__name__)
@@ -23,8 +21,6 @@ MAIN = "main"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 _MOST_RESTARTS = 100
 _MOST_LISTED = 10
-Row = dict[str, Any]
-_READERS = 8
 
 
 class Stream:
@@ -199,68 +195,3 @@ class Stream:
     def _is_lost(self, commit: Position, listing: Listing) -> bool:
         """The newest manifest is never collected. List again, since a live writer may have committed meanwhile."""
         return commit > listing.newest and commit > self.listing().newest
-
-
-def write_segment(stream: Stream, position: Position, previous: str | None, rows: list[Row]) -> str:
-    name = f"{position.name}.json"
-    stream.files.publish(f"{stream.metrics}/{name}", seal({"previous": previous, "rows": rows}))
-    return name
-
-
-def segment_names(stream: Stream, head: CheckpointId) -> list[str]:
-    """The segments committed on the way to a checkpoint. One listing finds them, so they can be read side by side."""
-    line = stream.listing().line(head.position)
-    found = {position: name for name in stream.files.list(stream.metrics) if (position := position_of(name))}
-    return [found[each] for each in sorted(found) if each.sequence <= line.get(each.claim_number, -1)]
-
-
-def read_log(stream: Stream, head: CheckpointId) -> list[Row]:
-    """The metric rows up to a checkpoint. Lost ones get only a warning, since training can go on without them."""
-    rows, problems = check_log(stream, head)
-    for problem in problems:
-        logger.warning(f"The metrics of {stream.label} have a gap: {problem}.")
-    return rows
-
-
-def check_log(stream: Stream, head: CheckpointId) -> tuple[list[Row], list[str]]:
-    """The metric rows up to a checkpoint, and a sentence for each segment that is damaged or missing."""
-    problems: list[str] = []
-
-    def read(name: str) -> dict[str, Any]:
-        path = f"{stream.metrics}/{name}"
-        try:
-            segment = read_sealed(stream.files, path)
-            if isinstance(segment.get("rows"), list) and isinstance(segment.get("previous"), str | None):
-                return segment
-            problems.append(f"{stream.files.locate(path)} is malformed")
-        except (CorruptCheckpoint, FileNotFoundError) as error:
-            problems.append(str(error))
-        return {"rows": []}
-
-    names = segment_names(stream, head)
-    with ThreadPoolExecutor(_READERS) as readers:
-        segments = list(readers.map(read, names))
-    by_name = dict(zip(names, segments, strict=True))
-    expected = _newest_segment(stream, head, names)
-    rows: list[list[Row]] = []
-    # Follow the links back from the head. Across a gap, go on from the next older segment.
-    while expected is not None:
-        segment = by_name.get(expected)
-        if segment is None:
-            problems.append(f"{stream.files.locate(stream.metrics)}/{expected} is missing")
-        rows.append(segment["rows"] if segment else [])
-        older = names[index - 1] if (index := bisect.bisect_left(names, _order(expected), key=_order)) else None
-        previous = segment.get("previous", older) if segment else older
-        expected = previous if previous is None or _order(previous) < _order(expected) else older
-    return [row for each in reversed(rows) for row in each], problems
-
-
-def _newest_segment(stream: Stream, head: CheckpointId, names: list[str]) -> str | None:
-    try:
-        return stream.manifest(head).log
-    except CorruptCheckpoint:  # that is reported where the checkpoint is loaded
-        return names[-1] if names else None
-
-
-def _order(name: str) -> Position:
-    return position_of(name) or START

@@ -15,7 +15,8 @@ from stepsafe.storage.format.history import START, CheckpointId, Listing, marker
 from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.format.sealed import LARGEST_DOCUMENT, digest, seal, unseal
 from stepsafe.storage.job import JOB_FILE, RECEIPTS, Job
-from stepsafe.storage.stream import Stream, check_log
+from stepsafe.storage.metric_log import read_log
+from stepsafe.storage.stream import Stream
 
 _READERS = 8
 # The records that a run can do without, or writes again. The others decide the result, and only a copy can mend them.
@@ -167,7 +168,7 @@ def _verify_stream(stream: Stream, report: Verification, repair: bool) -> None:
         elif manifest is not None and not problems:
             report.checkpoints += 1
             sources.update({path: (entry, xxh3) for path, xxh3 in manifest.views.items()})
-    report.damaged += [f"metrics: {problem}" for problem in check_log(stream, history[-1])[1]]
+    report.damaged += [f"metrics: {problem}" for problem in read_log(stream, history[-1]).problems]
 
     wrong = {path: entry for path, (entry, xxh3) in sources.items() if _hash_of(stream, path) != xxh3}
     report.files += len(sources)

@@ -136,11 +136,11 @@ class Stopper:
         return came
 
 
-def limits_for(job: Job, budget: Budget, run_id: str) -> Limits:
+def limits_for(job: Job, budget: Budget, budget_id: str) -> Limits:
     """What is left of the budget now. Its start is kept in the store, so a restart does not renew it."""
     if budget == Budget():
         return Limits()
-    name = f"{_BUDGETS}/{run_id}"
+    name = f"{_BUDGETS}/{budget_id}"
     steps = committed_steps(job)
     if (start := job.records.get(name)) is None:
         job.records.create(name, {"time": time.time(), "step": steps})
@@ -154,11 +154,11 @@ def limits_for(job: Job, budget: Budget, run_id: str) -> Limits:
     )
 
 
-def time_is_up_at(job: Job, budget: Budget, run_id: str, run_began: float) -> float | None:
+def time_is_up_at(job: Job, budget: Budget, budget_id: str, run_began: float) -> float | None:
     """The Unix time at which the budget ends. It writes nothing, and so does not start the budget's clock."""
     if budget.max_time is None and budget.stop_at is None:
         return None
-    began: float = ((job.identity() and job.records.get(f"{_BUDGETS}/{run_id}")) or {"time": run_began})["time"]
+    began: float = ((job.identity() and job.records.get(f"{_BUDGETS}/{budget_id}")) or {"time": run_began})["time"]
     ends = [began + budget.max_time] if budget.max_time else []
     return min(ends + ([next_time_of_day(budget.stop_at, after=began)] if budget.stop_at else []))
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import datetime
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,7 @@ from contextlib import contextmanager
 import rich.progress
 
 from stepsafe.cli.output import stderr, tell
-from stepsafe.tasks.progress import Progress, listening
+from stepsafe.tasks.progress import Pace, Progress, listening
 
 _LINE_SECONDS = 10
 
@@ -30,18 +29,18 @@ def progress_bar(name: str) -> Iterator[None]:
         disable=not stderr.is_terminal,
     )
     task = bar.add_task(name, total=None)
-    told: float | None = None
+    pace, told = Pace(), time.monotonic()
 
     def advance(progress: Progress) -> None:
         nonlocal told
-        if told is None:  # the steps of earlier runs say nothing about this one's speed
+        if pace.newest is None:  # the steps of earlier runs say nothing about this one's speed
             bar.reset(task, total=progress.total, completed=progress.step)
             told = time.monotonic()
+        pace.note(progress)
         bar.update(task, total=progress.total, completed=progress.step)
         if not stderr.is_terminal and time.monotonic() > told + _LINE_SECONDS:
-            told, left = time.monotonic(), bar.tasks[0].time_remaining
-            eta = f", ETA {datetime.timedelta(seconds=left)}" if left else ""
-            tell(f"{name}: step {progress.step}{f' of {progress.total}' if progress.total else ''}{eta}")
+            told = time.monotonic()
+            tell(f"{name}: {pace.line()}")
 
     with bar, listening(advance):
         yield

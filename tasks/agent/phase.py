@@ -152,6 +152,7 @@ class Phase:
             ended=ended,
             checksums=witness.checksums(self._wants_checksums and steps > 0 and not ended),
             logged=witness.log.end_step(self.step),
+            metrics=witness.log.glimpse(),
             signalled=self.link.signalled,
         )
         self._wants_checksums = reply["checksums"]

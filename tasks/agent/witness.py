@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import time
 import weakref
 import zlib
 from collections.abc import Mapping
@@ -19,6 +20,7 @@ from .tensors import is_dense, sampled
 
 _SAMPLED_WEIGHTS = 8
 _MOST_UNREAD = 256
+_GLIMPSE_SECONDS = 2
 
 optimizers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 """Those that have stepped since the last checksums."""
@@ -71,6 +73,7 @@ class Log:
         self._losses: list[torch.Tensor] = []
         self._unscaled: torch.Tensor | None = None
         self._rows: list[dict[str, Any]] = []
+        self._glimpsed = 0.0
 
     def scaling(self, loss: Any) -> None:
         self._unscaled = _single(loss)
@@ -99,6 +102,13 @@ class Log:
         if len(self._rows) > _MOST_UNREAD:  # reading a value from a GPU waits for it, unless it is this old
             self._rows[-_MOST_UNREAD] = _read(self._rows[-_MOST_UNREAD])
         return list(row)
+
+    def glimpse(self) -> dict[str, Any]:
+        """The newest row, to show. Most calls get none, since reading it makes a GPU finish its queue."""
+        if not self._rows or time.monotonic() < self._glimpsed + _GLIMPSE_SECONDS:
+            return {}
+        self._glimpsed = time.monotonic()
+        return {name: value for name, value in _read(self._rows[-1]).items() if name != "step"}
 
     def take(self) -> list[dict[str, Any]]:
         rows, self._rows = self._rows, []

@@ -173,7 +173,7 @@ class Leg:
 class _Runner(DirectRunner):
     def __init__(self, trace: Trace, orders: dict[str, Any]) -> None:
         super().__init__()
-        self.run_id = "drill"  # the legs are restarts of one run, and share its budget
+        self.run_id = self.budget_id = "drill"  # the legs are restarts of one run, and share its budget
         self._trace, self._orders = trace, orders
 
     def hurry_the_watchdog(self) -> None:

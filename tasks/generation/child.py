@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -37,6 +35,7 @@ from stepsafe.tasks.inputs.fetch import local_copy
 from stepsafe.tasks.inputs.models import is_hub_id
 from stepsafe.tasks.media import Overflow
 from stepsafe.tasks.process import child
+from stepsafe.tasks.process.blame import place_of
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.replay.journal import Journal
 from stepsafe.tasks.replay.loop import Controls, Loop
@@ -108,9 +107,7 @@ def explaining_bad_items() -> Iterator[None]:
     try:
         yield
     except (*_BAD_VALUES, *_BAD_CODE) as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        where = f"{os.path.basename(place.filename)}:{place.lineno}"
-        raise JobFailed(f"{type(error).__name__}: {str(error)[:500]} (at {where})") from error
+        raise JobFailed(f"{type(error).__name__}: {str(error)[:500]}{place_of(error)}") from error
 
 
 @contextmanager

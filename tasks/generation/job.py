@@ -65,14 +65,14 @@ def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = No
         raise JobFailed(_failures(job, unfinished, batches, cause))
     set_goal(job, sum(outputs.steps.values()), len(batches))
     count = sum(len(batch.items) for batch in batches)
-    made = f"{count} output{'s' * (count != 1)}"
+    made = f"{count} output{'s' * (count != 1)} in {job.files.locate('outputs')}"
     message = f"{job.name} finished: {made}." if pending else f"{job.name} had finished already: {made}."
     return Outcome(job.url, job.files.locate("outputs"), message, [CONTACT_SHEET] if has_sheet else [])
 
 
 def run_share(spec: GenerateJob, runner: Runner, share: Share) -> Outcome:
     """One worker's part of a job that its parent has planned. The parent reports the batches that fail."""
-    runner.look_after(spec.url, spec.liveness(), spec.budget.options(), share.run_id)
+    runner.look_after(spec.url, spec.liveness(), spec.budget.options())
     job = Job(spec.url)
 
     def look() -> tuple[list[Batch], Outputs, list[str]]:

@@ -202,7 +202,7 @@ class Lanes:
         return result
 
     def _limits_of(self, lane: _Lane) -> Limits:
-        limits = limits_for(self._job, self._spec.budget.options(), self._share.run_id)
+        limits = limits_for(self._job, self._spec.budget.options(), self._runner.budget_id)
         if limits.max_steps is None:
             return limits
         each, extra = divmod(limits.max_steps, lane.of)

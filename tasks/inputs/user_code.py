@@ -12,6 +12,9 @@ import xxhash
 
 from stepsafe.storage.errors import BadInput, suggestion
 
+DEPLOYED_CODE = "stepsafe-code-"
+"""Starts the name of the temporary folder in which a deployed run has the user's files."""
+
 loaded_packages: set[str] = set()
 """Those that a function has been loaded from. They are the user's own, even if they are installed."""
 

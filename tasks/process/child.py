@@ -16,7 +16,6 @@ import signal
 import socket
 import sys
 import threading
-import traceback
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
@@ -26,6 +25,7 @@ from stepsafe.storage.backends.patience import Patience
 from stepsafe.storage.errors import AttemptFailed, Paused, StepsafeError, Superseded
 from stepsafe.tasks.agent import stack_dumps
 from stepsafe.tasks.options import Liveness
+from stepsafe.tasks.process.blame import place_of, traceback_of
 from stepsafe.tasks.process.channel import Channel, Message
 from stepsafe.tasks.process.libraries import Imports, import_ahead
 from stepsafe.tasks.progress import Progress, listening, logging_to
@@ -153,10 +153,8 @@ def _explained(error: BaseException) -> StepsafeError:
         return error
     if isinstance(error, KeyboardInterrupt):
         return stopped_by_signal()
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
-    logger.info("".join(traceback.format_exception(error)).rstrip())
-    where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
-    return AttemptFailed(f"{type(error).__name__}: {error}{where}")
+    logger.info("%s", traceback_of(error))
+    return AttemptFailed(f"{type(error).__name__}: {error}{place_of(error)}")
 
 
 def importing() -> AbstractContextManager[None]:

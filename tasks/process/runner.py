@@ -84,6 +84,8 @@ class Runner(ABC):
 
     def __init__(self, run_id: str, environment: Mapping[str, str] | None = None) -> None:
         self.run_id = run_id
+        self.budget_id = run_id
+        """Restarts with the same one share one budget."""
         self.environment = dict(environment or {})
         self.stopping = threading.Event()
         self.terminal: int | None = None
@@ -105,10 +107,10 @@ class Runner(ABC):
             for supervisor in self._supervisors.values():
                 closing.callback(supervisor.close, error)
 
-    def look_after(self, url: str, liveness: Liveness, budget: Budget, budget_id: str | None = None) -> None:
+    def look_after(self, url: str, liveness: Liveness, budget: Budget) -> None:
         """Call before the first request to the store. From here on, hangs, outages and warnings are dealt with."""
         url, gives_up = Job(url).url, self.stopping.is_set
-        self._lookout = Lookout(url, self.run_id, liveness, budget, budget_id or self.run_id)
+        self._lookout = Lookout(url, self.run_id, liveness, budget, self.budget_id)
         trusted = self.trusts_store or liveness.store_patience != Liveness.store_patience
         self._opened.enter_context(Patience(url, liveness.store_patience, gives_up=gives_up, has_answered=trusted))
         if threading.current_thread() is threading.main_thread() and sigusr1_is_free():

@@ -11,11 +11,10 @@ from pathlib import Path
 import psutil
 
 from stepsafe.tasks.agent import stack_dumps
-from stepsafe.tasks.agent.ownership import is_own
+from stepsafe.tasks.process.blame import is_users
 
 _SECONDS_FOR_ONE, _SECONDS_FOR_ALL = 1.0, 4.0
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
-_OURS = tuple(str(Path(__file__).parents[2] / folder) + "/" for folder in ("tasks", "storage", "flows"))
 
 
 def kill_and_collect(family: Sequence[psutil.Process], file: Path) -> dict[str, str]:
@@ -72,14 +71,10 @@ def readable(dump: bytes) -> str:
 def places(dumps: Mapping[str, str]) -> str:
     """Each main thread's innermost frame, and the user's own line that led there."""
     frames = {name: _FRAME.findall(text.rpartition("most recent call first")[2]) for name, text in dumps.items()}
-    own = {name: [frame for frame in stack if _is_users(frame[0])][:1] for name, stack in frames.items()}
+    own = {name: [frame for frame in stack if is_users(frame[0])][:1] for name, stack in frames.items()}
     said = []
     for name, stack in frames.items():
         if stack and (own[name] or name.startswith("rank") or not any(own.values())):
             shown = dict.fromkeys([*own[name], stack[0]])
             said.append(f"{name} stood at " + ", inside ".join("{}:{} in {}".format(*frame) for frame in shown))
     return "; ".join(said) or "it could not say where it stood, as happens when it waits for a driver or a mount"
-
-
-def _is_users(file: str) -> bool:
-    return is_own("", file) and not file.startswith(_OURS)

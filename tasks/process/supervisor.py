@@ -55,6 +55,7 @@ class Supervisor:
         self._interrupted = False
         self._starting = threading.RLock()
         self._last_output, self._launched = "", 0.0
+        self._last_traceback: str | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -255,7 +256,10 @@ class Supervisor:
                 self.spare.follow(event["libraries"], event["own"])
             case "sigusr1":
                 self.sigusr1_pids |= set(event["pids"])
+            case "log" if event["text"] == self._last_traceback:
+                pass  # each retry, and each rank, would show it again
             case "log":
+                self._last_traceback = event["text"] if event["text"].startswith("Traceback") else self._last_traceback
                 prefix = f"rank {event['rank']}: " if event["rank"] else ""
                 logging.getLogger(event["name"]).log(event["level"], "%s%s", prefix, event["text"])
             case "output":

@@ -28,12 +28,12 @@ _SECONDS_FOR_PYTHON = 20
 _SECONDS_FOR_A_STEP = 600
 
 
-def run(document: dict[str, Any], run_id: str) -> None:
+def run(document: dict[str, Any], budget_id: str) -> None:
     """One attempt. Returns once the program has exited with status 0 and the final checkpoint is durable."""
     spec = validate(CommandJob, document)
     job = Job(spec.url)
     identity = identify(job, spec)
-    limits, files = limits_for(job, spec.budget.options(), run_id), NamedFiles(job, spec)
+    limits, files = limits_for(job, spec.budget.options(), budget_id), NamedFiles(job, spec)
     if limits.reached(0):
         raise paused(job.url, committed_steps(job), "budget")
     with Server(identity.id) as server, Program.protected(spec, server.address, identity.id) as program:

@@ -44,7 +44,7 @@ def run_command(spec: CommandJob, runner: Runner) -> Outcome:
         child = runner.supervisor()
         child.output = runner.terminal
         child.spare.is_wanted = False  # a new keeper does its imports while the program does its own
-        arguments = {"document": spec.model_dump(mode="json"), "run_id": runner.run_id}
+        arguments = {"document": spec.model_dump(mode="json"), "budget_id": runner.budget_id}
         work = functools.partial(child.call, "stepsafe.tasks.programs.child:run", **arguments)
         runner.run_task(f"command {spec.name}", work, job=Job(spec.url), retries=spec.retries)
     job = Job(spec.url)

@@ -254,7 +254,7 @@ class Keeper:
             if not decision["untold"]:
                 del phase.decisions[boundary]
         if is_first:
-            report(Progress(step, phase.described.total_steps, last=message["ended"]))
+            report(Progress(step, phase.described.total_steps, last=message["ended"], metrics=message["metrics"]))
         return decision
 
     def _decide(self, phase: OpenPhase, message: Message) -> Message:

@@ -14,8 +14,8 @@ from stepsafe.storage.collector import pinned
 from stepsafe.storage.errors import BadInput, Paused, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Identity, Job
+from stepsafe.storage.metric_log import Row
 from stepsafe.storage.status import CHECKSUMS, committed_steps, read_attempts
-from stepsafe.storage.stream import Row
 from stepsafe.tasks.specs.job_file import apply_override, validate
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
 from stepsafe.tasks.training.metrics import Trackers

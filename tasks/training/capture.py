@@ -13,9 +13,9 @@ import torch
 from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.errors import JobFailed, some, some_lines
 from stepsafe.storage.format.retention import Retention
+from stepsafe.storage.metric_log import Row
 from stepsafe.storage.ranks import Ranks
 from stepsafe.storage.store import Captured
-from stepsafe.storage.stream import Row
 from stepsafe.tasks.agent.packing import pack
 from stepsafe.tasks.training.data import Feed
 from stepsafe.tasks.training.extras import EXTRAS

@@ -25,12 +25,12 @@ logger = logging.getLogger(__name__)
 class JobRun(Run):
     """A Run that a job file defines. Its budget belongs to the flow run, and so outlasts this process."""
 
-    def __init__(self, spec: TrainJob, run_id: str, source: str | None) -> None:
+    def __init__(self, spec: TrainJob, budget_id: str, source: str | None) -> None:
         super().__init__(spec.url, seed=spec.seed)
         self._saving, self._budget, self._resources = spec.checkpoint.options(), spec.budget.options(), spec.resources
         self._tracker_names, self._mapping = spec.trackers, spec.mapping or None
         self._definition = spec.definition()
-        self._budget_id, self._liveness = run_id, None
+        self._budget_id, self._liveness = budget_id, None
         self._details = {"recipe_hash": source}
 
     def why_unfinished(self) -> BaseException | None:
@@ -40,14 +40,14 @@ class JobRun(Run):
         return self._interruption
 
 
-def prepare(document: dict[str, Any], run_id: str) -> None:
+def prepare(document: dict[str, Any], budget_id: str) -> None:
     """Create the job, check its data and fill the caches, in one process, however many will train."""
     spec = validate(TrainJob, document)
     recipe, job = BUILT_IN[spec.recipe], Job(spec.url)
     resolve_device(spec.resources.device)
     require_import(job, spec.mapping)
     job.identify("train", spec.definition(), lambda: load_function(recipe.resolve)(spec.parameters))
-    limits_for(job, spec.budget.options(), run_id)  # starts the clock of the time budget
+    limits_for(job, spec.budget.options(), budget_id)  # starts the clock of the time budget
     try:
         load_function(recipe.prepare)(job.url, spec.parameters)
     except Exception as error:
@@ -55,14 +55,14 @@ def prepare(document: dict[str, Any], run_id: str) -> None:
         raise
 
 
-def train(document: dict[str, Any], run_id: str) -> None:
+def train(document: dict[str, Any], budget_id: str) -> None:
     spec = validate(TrainJob, document)
     built_in = BUILT_IN.get(spec.recipe)
     function = load_function(built_in.train if built_in else spec.recipe)
     function = getattr(function, "stepsafe_recipe", function)  # under @stepsafe.task
     _check_call(function, spec)
     source = source_hash(function)
-    with JobRun(spec, run_id, source) as run:
+    with JobRun(spec, budget_id, source) as run:
         if run.rank == 0:
             _report_mended_source(run.job, spec.recipe, source)
         function(run, **spec.parameters)

@@ -73,10 +73,10 @@ def _work(spec: TrainJob, runner: Runner) -> tuple[list[str], str | None]:
         return runner.run_task(f"{name} {spec.name}", work, job=Job(spec.url), retries=spec.retries)
 
     if recipe:
-        task("prepare", f"{_CHILD}:prepare", document=document, run_id=runner.run_id)
+        task("prepare", f"{_CHILD}:prepare", document=document, budget_id=runner.budget_id)
     if trainers is not alone:
         alone.close()  # it may hold memory on a GPU that a rank needs
-    task("train", f"{_CHILD}:train", document=document, run_id=runner.run_id)
+    task("train", f"{_CHILD}:train", document=document, budget_id=runner.budget_id)
     if trainers is not alone:
         trainers.close()
     if not recipe:

@@ -22,17 +22,19 @@ from stepsafe.storage.errors import BadInput, StoreError, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Job
+from stepsafe.storage.metric_log import Row
 from stepsafe.storage.store import CheckpointStore
-from stepsafe.storage.stream import Row
 
 # Reading a value from a GPU waits for all queued work, so values stay there until this many have gathered.
 _MOST_UNREAD = 256
+_GLIMPSE_SECONDS = 2
 
 logger = logging.getLogger(__name__)
 
 # A tracker rests this many times as long as its last update took, so a long history is not rewritten at every save.
 _REST = 20
 _CLOSING_SECONDS = 15
+_LEAST_LAG_SECONDS, _BYTES_A_SECOND = 5, 50_000
 _VIEWS_COMPLETE = "views-complete"
 
 
@@ -40,6 +42,7 @@ class MetricLog:
     def __init__(self) -> None:
         self._rows: dict[int, Row] = {}
         self._unread: list[tuple[Row, str]] = []
+        self._glimpsed = 0.0
         self.saw_non_finite = False
 
     def add(self, step: int, values: Mapping[str, Any]) -> None:
@@ -56,6 +59,16 @@ class MetricLog:
             self._set(row, name, value)
         if len(self._unread) >= _MOST_UNREAD:
             self._read()
+
+    def glimpse(self, step: int) -> dict[str, float]:
+        """The step's numbers, to show. Most calls get none, since reading them makes a GPU finish its queue."""
+        if step not in self._rows or time.monotonic() < self._glimpsed + _GLIMPSE_SECONDS:
+            return {}
+        self._glimpsed = time.monotonic()
+        self._read()
+        return {
+            name: value for name, value in self._rows[step].items() if name != "step" and type(value) in (int, float)
+        }
 
     def names_at(self, step: int) -> Container[str]:
         return self._rows.get(step, ())
@@ -143,18 +156,50 @@ class Tracker:
     def write(self, rows: list[Row]) -> None:
         raise NotImplementedError
 
+    def seconds_until_flush(self) -> float | None:
+        """None unless it holds rows back."""
+        return None
+
+    def flush(self) -> None:
+        pass
+
     def close(self) -> None:
         pass
 
 
 class JsonLines(Tracker):
+    """An object store cannot append, so the file is written whole. To keep the bytes written in proportion to the job,
+    that happens only once it has grown by a quarter, or has waited in proportion to its size."""
+
     title = "metrics.jsonl"
-    _text = b""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self._text = bytearray()
+        self._published: int | None = None
 
     def write(self, rows: list[Row]) -> None:
-        text = self._text + metric_lines(rows)
+        text = metric_lines(rows)
+        if self._published is None or len(self._text) + len(text) > 1.25 * self._published:
+            self._publish(self._text + text)
+        self._text += text
+
+    def seconds_until_flush(self) -> float | None:
+        if self._published in (None, len(self._text)):
+            return None
+        return max(0.0, self._published_at + _LEAST_LAG_SECONDS + len(self._text) / _BYTES_A_SECOND - time.monotonic())
+
+    def flush(self) -> None:
+        if self._published != len(self._text):
+            self._publish(self._text)
+
+    def _publish(self, text: bytearray) -> None:
+        self._published_at = time.monotonic()
         self.job.files.publish(self.title, text)
-        self._text = text
+        self._published = len(text)
+
+    def close(self) -> None:
+        self.flush()
 
 
 def metric_lines(rows: list[Row]) -> bytes:
@@ -287,7 +332,7 @@ class _Follower(threading.Thread):
     def run(self) -> None:
         first, last = True, False
         while not last:
-            self._changed.wait()
+            self._changed.wait(self.tracker.seconds_until_flush())
             self._changed.clear()
             last, began, rows = self._closing.is_set(), time.monotonic(), self._rows[:]
             try:
@@ -297,6 +342,8 @@ class _Follower(threading.Thread):
                     first = False
                 if last:
                     self.tracker.close()
+                elif self.tracker.seconds_until_flush() == 0:
+                    self.tracker.flush()
             except Exception as error:
                 if not self._warned:
                     logger.warning("%s could not be updated: %s. It is tried again later.", self.tracker.title, error)

@@ -376,13 +376,14 @@ class Run:
             self._in_step, self._completed = False, done
             if feed is not None:
                 feed.warn_of_unused_weight(step)
+            metrics = self._capturer.log.glimpse(done)
             self._capturer.check(done)
             capture, wanted = partial(self._capturer.capture, done), self._capturer.wants_save(done)
             reason = self._checkpointer.step_done(
                 done, capture, wanted=wanted, last=step.last, cannot_wait=self._capturer.holds_too_much
             )
             self._pause_for(reason, total)
-            report(Progress(done, total, last=step.last))
+            report(Progress(done, total, last=step.last, metrics=metrics))
 
     def _pause_for(self, reason: PauseReason | None, total: int) -> None:
         if reason is not None:

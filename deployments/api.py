@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -44,3 +44,14 @@ def connected() -> Iterator[SyncPrefectClient]:
             raise StepsafeError(
                 f"The Prefect API at {shown} does not answer ({error}). Start it, or correct PREFECT_API_URL."
             ) from None
+
+
+def page_address(client: SyncPrefectClient, path: str) -> str:
+    """The address of a page in the UI. Where a server has two UIs, it is that of V2."""
+    server = str(client.api_url).removesuffix("/api/")
+    ui = get_current_settings().ui_url or server
+    if ui == server:
+        with suppress(httpx.HTTPError, ValueError):
+            if base := client.request("GET", f"{server}/ui-settings").json().get("v2_base_url"):  # type: ignore[arg-type]
+                ui = str(httpx.URL(server).join(base))
+    return f"{ui.rstrip('/')}/{path}"

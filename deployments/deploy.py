@@ -15,10 +15,10 @@ from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.objects import ConcurrencyLimitStrategy, ConcurrencyOptions, WorkPool
 from prefect.client.schemas.schedules import CronSchedule, IntervalSchedule
 from prefect.exceptions import ObjectNotFound
-from prefect.utilities.callables import parameter_schema
 from pydantic import ValidationError
 
 from stepsafe.deployments import pools, recovery, rescue
+from stepsafe.deployments.form import form_schema
 from stepsafe.flows import flow_of, supplies
 from stepsafe.flows.supplies import read_block, ship
 from stepsafe.storage.errors import BadInput, JobChanged, StoreError
@@ -212,7 +212,7 @@ def _apply(
         "description": flow.description,
         "work_pool_name": pool.name,
         "parameters": parameters,
-        "parameter_openapi_schema": parameter_schema(flow.fn).model_dump_for_openapi(),
+        "parameter_openapi_schema": form_schema(flow, parameters),
         "job_variables": variables,
         "tags": tags,
     }

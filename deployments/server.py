@@ -10,7 +10,7 @@ import socket
 import sqlite3
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +41,14 @@ _ALWAYS: Settings = {
 _EMBEDDED: Settings = {"server.services.triggers.enabled": False, "server.register_blocks_on_start": False}
 
 
+class _WritersTakeTurns(AioSqliteConfiguration):
+    """Prefect begins most transactions as a reader. If one then writes after another has, SQLite refuses at once, and
+    the API answers 503. A transaction that begins as a writer waits for its turn instead."""
+
+    def begin_transaction(self, session: Any, with_for_update: bool = False) -> Any:
+        return super().begin_transaction(session, with_for_update=True)
+
+
 @contextmanager
 def local_server(*, embedded: bool, port: int = 0, database: str | None = None) -> Iterator[str]:
     """Serve on loopback, point this process's Prefect clients at it, and yield its address.
@@ -55,9 +63,12 @@ def local_server(*, embedded: bool, port: int = 0, database: str | None = None) 
     own: Settings = _ALWAYS | (_EMBEDDED if embedded else {"server.ui.api_url": f"{address}/api"})
     if database is not None:
         own["server.database.connection_url"] = database
-    with listener, temporary_settings({"api.url": f"{address}/api", "ui_url": address}):
+    with listener, temporary_settings({"api.url": f"{address}/api", "ui_url": f"{address}/v2"}), ExitStack() as opened:
         with temporary_settings(own):
-            _create_database()
+            secret = get_current_settings().server.database.connection_url
+            if (url := secret.get_secret_value() if secret else "").startswith(_SQLITE):
+                _create_database(url)
+                opened.enter_context(temporary_database_config(_WritersTakeTurns(connection_url=url)))
             app = create_app(ephemeral=embedded, final=True)
             server = uvicorn.Server(uvicorn.Config(app, lifespan="on", log_config=None, timeout_graceful_shutdown=2))
             thread = threading.Thread(target=contextvars.copy_context().run, args=(server.run, [listener]), daemon=True)
@@ -79,12 +90,10 @@ def local_server(*, embedded: bool, port: int = 0, database: str | None = None) 
             thread.join(_STOP_SECONDS)
 
 
-def _create_database() -> None:
+def _create_database(url: str) -> None:
     """Migrate a new SQLite database aside, then move it in. One killed in mid-migration would never open again."""
-    secret = get_current_settings().server.database.connection_url
-    url = secret.get_secret_value() if secret else ""
     database = Path(url.removeprefix(_SQLITE))
-    if not url.startswith(_SQLITE) or "memory" in database.name or "?" in url or database.exists():
+    if "memory" in database.name or "?" in url or database.exists():
         return
     scratch = database.with_name(f".{database.name}.new")
     database.parent.mkdir(parents=True, exist_ok=True)

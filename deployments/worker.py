@@ -23,14 +23,14 @@ from prefect.states import AwaitingRetry, Crashed
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from stepsafe.deployments.recovery import PAGE, RESTARTING, TAG, runs_in, silent_for
-from stepsafe.flows.flow_run import API_ERRORS, restarts_without_progress
+from stepsafe.flows.api_use import API_ERRORS, ON_CLOUD, rhythm, seconds_after
+from stepsafe.flows.flow_run import restarts_without_progress
 from stepsafe.flows.heartbeat import REQUEST_SECONDS, WITH_NO_RETRIES, beat_of
 from stepsafe.tasks.kinds import KINDS
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1
-_LOOK_SECONDS = 3
+_MISSED_BEATS_ON_CLOUD = 4
 _LONGEST_BACKOFF_SECONDS = 30
 
 
@@ -86,7 +86,11 @@ class Worker(ProcessWorker):
         run = await self.client.read_flow_run(offered.id)
         if run.state is None or not run.state.is_crashed():
             return False
-        if run.run_count > offered.run_count or self.is_leaving:
+        # A start after Resume is not counted. It only clears that mark.
+        has_started = (
+            run.run_count > offered.run_count or run.empirical_policy.resuming != offered.empirical_policy.resuming
+        )
+        if has_started or self.is_leaving:
             delay = 0 if self.is_leaving else min(2 ** restarts_without_progress(run) - 1, _LONGEST_BACKOFF_SECONDS)
             await _restart(self.client, run, delay)
         return True
@@ -106,21 +110,24 @@ class LostRuns:
     """
 
     def __init__(self, pool: str, lost_after: float) -> None:
-        self._pool, self._lost_after = pool, lost_after
+        least = _MISSED_BEATS_ON_CLOUD * ON_CLOUD.heartbeat if rhythm() == ON_CLOUD else 0
+        self._pool, self._lost_after = pool, max(lost_after, least)
         self._unchanged: dict[UUID, tuple[str, float]] = {}
 
     async def watch(self) -> None:
         with temporary_settings(WITH_NO_RETRIES):
             async with get_client(httpx_settings={"timeout": REQUEST_SECONDS}) as client:
+                wait = usual = rhythm().look
                 while True:
-                    began = time.monotonic()
-                    await asyncio.sleep(_LOOK_SECONDS)
+                    due = time.monotonic() + wait
+                    await asyncio.sleep(wait)
                     try:
-                        await self._look(client, began)
-                    except API_ERRORS:
-                        self._unchanged = {}
+                        await self._look(client, due)
+                        wait = usual
+                    except API_ERRORS as error:
+                        self._unchanged, wait = {}, seconds_after(error, wait, usual)
 
-    async def _look(self, client: PrefectClient, last_look: float) -> None:
+    async def _look(self, client: PrefectClient, due: float) -> None:
         runs: list[FlowRun] = []
         while len(runs) % PAGE == 0 and (
             page := await client.read_flow_runs(**runs_in(self._pool, [StateType.RUNNING], len(runs)))
@@ -128,7 +135,7 @@ class LostRuns:
             runs += page
         now = time.monotonic()
         # A slow answer means that the server, or this machine, has stood still.
-        before, self._unchanged = self._unchanged if now - last_look < REQUEST_SECONDS else {}, {}
+        before, self._unchanged = self._unchanged if now - due < REQUEST_SECONDS else {}, {}
         for run in runs:
             if beat := beat_of(run):
                 seen, since = before.get(run.id, (None, now))
@@ -150,7 +157,7 @@ def work(
 ) -> None:
     """Until SIGINT, SIGTERM or SIGUSR1. Its runs then save, and are offered to the pool's other workers."""
     is_set = "query_seconds" in get_current_settings().worker.model_fields_set
-    with temporary_settings({} if is_set else {"worker.query_seconds": _POLL_SECONDS}):
+    with temporary_settings({} if is_set else {"worker.query_seconds": rhythm().poll}):
         asyncio.run(_work(Worker(work_pool_name=pool, name=name, limit=limit), LostRuns(pool, lost_after), on_ready))
 
 

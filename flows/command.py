@@ -2,7 +2,8 @@
 
 from prefect import flow
 
-from stepsafe.flows.flow_run import FlowResult, run_as_flow, run_name
+from stepsafe.flows.flow_run import FlowResult, run_as_flow
+from stepsafe.flows.run_names import run_name
 from stepsafe.tasks.programs.job import run_command
 from stepsafe.tasks.specs.command import CommandJob
 

@@ -1,13 +1,4 @@
-"""Runs a job inside a Prefect flow, and reports it there: its logs, its artifacts and the state in which it ends.
-
-| The job                          | The flow run                            | Restarted |
-|----------------------------------|-----------------------------------------|-----------|
-| finished                         | Completed                               | no        |
-| spent its budget, or was stopped | Completed, named BudgetSpent or Stopped | no        |
-| failed                           | Failed                                  | no        |
-| got a signal or a notice         | Crashed                                 | yes       |
-| was taken over by another run    | Cancelled, named Superseded             | no        |
-"""
+"""Runs a job inside a Prefect flow: from the checks at its start to the state in which it ends."""
 
 from __future__ import annotations
 
@@ -15,37 +6,38 @@ import asyncio
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 import httpx
-from prefect import Task, get_client, get_run_logger
-from prefect.cache_policies import NO_CACHE
+from prefect import Flow, get_client, get_run_logger
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
-from prefect.exceptions import Abort, MissingContextError, PrefectException
-from prefect.runtime import flow_run as current_run
-from prefect.states import Cancelled, Completed, Crashed, Failed
+from prefect.exceptions import Abort
 
+from stepsafe.flows import endings
+from stepsafe.flows.api_use import API_ERRORS, on_server
 from stepsafe.flows.heartbeat import Heartbeat
+from stepsafe.flows.page import Page
+from stepsafe.flows.run_history import RunHistory
+from stepsafe.flows.run_log import RunLog, tell_errors_once
 from stepsafe.flows.supplies import DeploymentInputs
-from stepsafe.flows.ui import live_view
+from stepsafe.flows.task_runs import PrefectRunner, close_abandoned_tasks
+from stepsafe.storage.attempts import record_pause
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.backends.patience import Patience
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps, read_attempts
 from stepsafe.tasks.generation.lanes import Share
-from stepsafe.tasks.process.runner import Outcome, Retries, Runner
+from stepsafe.tasks.inputs.user_code import DEPLOYED_CODE
+from stepsafe.tasks.process.runner import Outcome, Runner
 from stepsafe.tasks.progress import logging_to
-from stepsafe.tasks.specs.base import JobSpec
-
-_SHORTEST_SECRET = 4
-
-T = TypeVar("T")
+from stepsafe.tasks.specs.base import BudgetSpec, JobSpec
 
 logger = logging.getLogger(__name__)
 
@@ -56,94 +48,76 @@ FlowResult = Outcome | State[Any]
 MOST_RESTARTS_WITHOUT_PROGRESS = 25
 
 _PROGRESS_LABEL = "stepsafe.steps-since-start"
-API_ERRORS = (httpx.HTTPError, PrefectException)
+_LAST_LOOK_SECONDS = 2
 
 
-class RunLog(logging.Handler):
-    def __init__(self, secrets: Sequence[str] = ()) -> None:
-        super().__init__()
-        self._secrets = [secret for secret in secrets if len(secret) >= _SHORTEST_SECRET]
-        self._flow_logger = get_run_logger()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        text = record.getMessage()
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        try:
-            run_logger = get_run_logger()
-        except MissingContextError:  # a background thread
-            run_logger = self._flow_logger
-        run_logger.log(record.levelno, "%s", text)
-
-
-class PrefectRunner(Runner):
-    def run_task(self, name: str, work: Callable[[], T], *, job: Job, retries: int, stream: str | None = None) -> T:
-        tries = Retries(self, name, work, job, retries, stream)
-        # The result is kept from Prefect, which would search all of it for futures. The store records what is done.
-        results: list[T] = []
-        errors: list[Exception] = []
-
-        def try_once() -> State[Any] | None:
-            try:
-                results.append(tries())
-            except (Paused, Superseded) as error:
-                errors.append(error)
-                return Completed(name="Stopped", message=str(error))
-            except StepsafeError as error:
-                errors.append(error)
-                if error.retryable and not tries.failures_in_a_row:
-                    task.retries = len(errors) + retries  # a try that made progress renews the allowance
-                return Failed(message=str(error), data=error)  # returned, since a raised one is logged as a traceback
-            except Exception as error:
-                errors.append(error)
-                raise
-            return None
-
-        task: Task[[], Any] = Task(
-            try_once,
-            name=name.split()[0],
-            task_run_name=name.replace("{", "{{").replace("}", "}}"),
-            retries=retries,
-            retry_delay_seconds=0,
-            retry_condition_fn=lambda _task, _run, state: getattr(state.data, "retryable", False),
-            cache_policy=NO_CACHE,
-            persist_result=False,
-        )
-        task(return_state=True)
-        if results:
-            return results[0]
-        raise errors[-1]
-
-
-def run_name() -> str:
-    job = current_run.get_parameters()["job"]
-    return f"{current_run.get_flow_name()} {job['name'] if isinstance(job, dict) else job.name}"
-
-
-def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J) -> FlowResult:
-    """The body of a flow. Errors are returned as states, since Prefect logs a raised one as a traceback."""
+def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J, share: Share | None = None) -> FlowResult:
+    """The body of a flow."""
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
-    run = context.flow_run.model_copy()
+    run, began = context.flow_run.model_copy(), time.time()
+    tell_errors_once(run.id)
+    result: Outcome | BaseException
+    with Heartbeat(run) as heartbeat:
+        history = RunHistory.read(str(run.id)) if run.deployment_id else RunHistory(str(run.id), [])
+        with Page(run, spec.url, history, heartbeat) as page:
+            try:
+                _explain_start(run, history, spec)
+                budget_id = (RunHistory.read(share.run_id) if share else history).budget_id
+                result = _perform(work, spec, run, heartbeat, budget_id)
+            except BaseException as error:
+                result = error
+            page.ending = state = _ending(result, run, heartbeat, Job(spec.url), began)
+    if heartbeat.button in ("deleted", "closed"):
+        raise Abort(state.message)
+    if state.is_paused():
+        raise endings.leave_suspended(run, state)
+    if not (isinstance(result, Outcome | StepsafeError) or heartbeat.button):
+        raise result  # a signal, or a bug of ours, whose traceback is wanted
+    return state
+
+
+def _explain_start(run: FlowRun, history: RunHistory, spec: JobSpec) -> None:
+    if history.was_asked_to_go_on:
+        renewed = ", with a new budget" if spec.budget != BudgetSpec() else ""
+        get_run_logger().info("Going on from the last checkpoint%s.", renewed)
+    elif restart := history.latest_restart:
+        get_run_logger().warning("Restarted from the last checkpoint. %s", restart.cause or restart.message)
+    if run.run_count > 1:
+        close_abandoned_tasks(run, "Its process ended. The run was restarted from the last checkpoint.")
+
+
+def _ending(result: Outcome | BaseException, run: FlowRun, heartbeat: Heartbeat, job: Job, began: float) -> State[Any]:
+    """Aborts if the run is no longer this process's to end."""
+    heartbeat.beat()
+    _require_ours(heartbeat)
+    if isinstance(result, Abort):
+        raise result
+    is_signal = result.reason == "signal" if isinstance(result, Paused) else not isinstance(result, Outcome | Exception)
+    if not (heartbeat.button or is_signal):
+        state = endings.state_after(result)
+    else:
+        step = None
+        with suppress(StepsafeError), Patience(job.url, _LAST_LOOK_SECONDS):
+            if (step := committed_steps(job)) and heartbeat.button:
+                record_pause(job, str(run.id), began, heartbeat.button)
+        button = heartbeat.button
+        state = endings.state_after_button(button, run, step) if button else endings.state_after_signal(step)
+        get_run_logger().info("%s", state.message)
+    if not heartbeat.button and (state.is_crashed() or state.is_cancelled()):
+        endings.require_still_running(run)
+    return state
+
+
+def outcome_of(flow: Flow[..., Any], spec: JobSpec) -> Outcome:
+    """Run one of our flows here. If it ends with an error, that is raised again."""
     try:
-        with Heartbeat(run) as heartbeat:
-            outcome = _perform(work, spec, run, heartbeat)
-    except StepsafeError as error:
-        state = _state_for(error)
-        return _give_way(run, must_be_running=state.is_crashed() or state.is_cancelled()) or state
-    except BaseException:
-        # Prefect would force Crashed, over a Cancel or over the process that replaced this one.
-        if cancelled := _give_way(run, must_be_running=True):
-            return cancelled
-        raise
-    return _give_way(run, must_be_running=False) or outcome
-
-
-def outcome_of(state: State[Any]) -> Outcome:
-    """The outcome of a flow run that `run_as_flow` ended. If it ended with an error, that is raised again."""
+        state = flow(spec, return_state=True)
+    except Abort as abort:
+        raise JobFailed(str(abort)) from None
     if state.is_cancelled() and state.name != "Superseded":
-        raise JobFailed("The run was cancelled in Prefect. Its work is saved: run it again to go on.")
+        raise JobFailed(state.message)
     result = state.result(raise_on_failure=False)
     if isinstance(result, BaseException):
         raise result
@@ -151,7 +125,9 @@ def outcome_of(state: State[Any]) -> Outcome:
     return result
 
 
-def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun, heartbeat: Heartbeat) -> Outcome:
+def _perform(
+    work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun, heartbeat: Heartbeat, budget_id: str
+) -> Outcome:
     inputs = DeploymentInputs.of_this_run()
     try:
         with get_client(sync_client=True) as client:
@@ -160,7 +136,7 @@ def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun, heartb
         is_refusal = isinstance(error, httpx.HTTPStatusError) and error.response.is_client_error
         raise (JobFailed if is_refusal else AttemptFailed)(f"The run's blocks could not be read: {error}") from None
     hidden = [*secrets.values(), *(value for name, value in credentials.items() if "KEY" in name or "TOKEN" in name)]
-    with logging_to(RunLog(hidden)), tempfile.TemporaryDirectory(prefix="stepsafe-code-") as folder:
+    with logging_to(RunLog(hidden)), tempfile.TemporaryDirectory(prefix=DEPLOYED_CODE) as folder:
         is_deployed = run.deployment_id is not None
         with Patience(open_files(spec.store).url, spec.store_patience, has_answered=is_deployed):
             if is_deployed:
@@ -169,15 +145,12 @@ def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun, heartb
                 _bound_restarts(run, Job(spec.url))
             spec = inputs.with_code(spec, Path(folder))
         while True:
-            runner = PrefectRunner(str(run.id), credentials | secrets)
-            runner.trusts_store, heartbeat.on_stop = is_deployed, runner.stop
+            runner = PrefectRunner(run, heartbeat, credentials | secrets)
+            runner.budget_id = budget_id
             try:
                 _require_ours(heartbeat)
-                with live_view(run, spec.url, lambda: heartbeat.is_ours) as view, runner:
-                    outcome = work(spec, runner)
-                    view.pictures = outcome.pictures
-                get_run_logger().info("%s", outcome.message)
-                return outcome
+                with runner:
+                    return work(spec, runner)
             except (Paused, Superseded) as error:
                 heartbeat.beat()
                 _require_ours(heartbeat)
@@ -186,7 +159,7 @@ def _perform(work: Callable[[J, Runner], Outcome], spec: J, run: FlowRun, heartb
                 logger.warning("An earlier process of this run claimed the job late. Taking it back.")
             except asyncio.CancelledError:
                 # Prefect's way to end a scheduled run whose lease it cannot renew. The store fences the job anyway.
-                now = _on_server(run)
+                now = on_server(run)
                 if now is not None and (now.run_count != run.run_count or not now.state or not now.state.is_running()):
                     raise
                 logger.warning("The Prefect server did not renew this run's concurrency slot. Going on without it.")
@@ -247,40 +220,3 @@ def _bound_restarts(run: FlowRun, job: Job) -> None:
             f"The run was restarted {MOST_RESTARTS_WITHOUT_PROGRESS} times in a row without saving a step, so it has "
             "stopped. Give it more memory or a machine that lasts longer, or save more often. Then press Retry."
         )
-
-
-def _state_for(error: StepsafeError) -> State[Any]:
-    error.__traceback__ = error.__cause__ = None  # a pool worker logs the error again, and the message is enough
-    error.__suppress_context__ = True
-    if isinstance(error, Superseded):
-        return Cancelled(name="Superseded", message=str(error), data=error)
-    if isinstance(error, Paused) and error.reason != "signal":
-        return Completed(name="BudgetSpent" if error.reason == "budget" else "Stopped", message=str(error), data=error)
-    if isinstance(error, Paused) or error.retryable:
-        return Crashed(message=str(error), data=error)
-    return Failed(message=str(error), data=error)
-
-
-def _give_way(run: FlowRun, *, must_be_running: bool) -> State[Any] | None:
-    """Return Cancelled if the run was cancelled, and abort if another process has the run now.
-
-    A restart keeps the run's id, so a process that wakes up late would otherwise overwrite its replacement's state.
-    """
-    now = _on_server(run)
-    if now is None or now.state is None:
-        if must_be_running and run.deployment_id is not None:
-            raise Abort("The server cannot say whose run this is. Its silence will have it restarted.")
-        return None
-    if now.run_count != run.run_count:
-        raise Abort("Another process has taken over this run.")
-    if now.state.is_cancelling() or now.state.is_cancelled():
-        return Cancelled(message="Cancelled. The work so far is saved, and Retry goes on from it.")
-    if must_be_running and not now.state.is_running() and run.deployment_id is not None:
-        raise Abort("This run is already being restarted.")
-    return None
-
-
-def _on_server(run: FlowRun) -> FlowRun | None:
-    with suppress(*API_ERRORS), get_client(sync_client=True) as client:
-        return client.read_flow_run(run.id)
-    return None

@@ -3,22 +3,25 @@
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 from uuid import UUID
 
 from prefect import flow, get_client
+from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.runtime import flow_run
-from prefect.states import AwaitingRetry
+from prefect.states import AwaitingRetry, Cancelling
 
-from stepsafe.flows.flow_run import API_ERRORS, FlowResult, run_as_flow, run_name
+from stepsafe.flows.api_use import API_ERRORS, rhythm
+from stepsafe.flows.flow_run import FlowResult, run_as_flow
+from stepsafe.flows.run_names import run_name
+from stepsafe.flows.task_runs import PrefectRunner
 from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded, paused
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps, job_status
@@ -33,7 +36,7 @@ from stepsafe.tasks.stopping import stopped_by_signal
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 3
+_WORKERS_STOP_SECONDS = 60
 
 
 def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Sequence[Batch], outputs: Outputs) -> str:
@@ -51,13 +54,13 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
         raise AttemptFailed(f"The Prefect server did not start the workers' runs: {error}") from error
     runs = [run.id for _, run in found]
     logger.info("Batches to do: %d. Flow runs that share them: %d.", len(pending), len(runs))
-    look_due = 0.0
-    while (endings := _endings(runs)) is None:
-        if runner.stopping.wait(_POLL_SECONDS):
-            raise stopped_by_signal()
-        if (began := time.monotonic()) >= look_due:
-            _follow(job, outputs)
-            look_due = began + 20 * (time.monotonic() - began)  # a look at a large job takes a while
+    try:
+        endings = _await_endings(runs, runner, partial(_follow, job, outputs))
+    except BaseException:
+        # A parent that is only preempted comes back, and its workers need not stop meanwhile.
+        if isinstance(runner, PrefectRunner) and runner.button_was_pressed():
+            _stop(runs)
+        raise
     outputs.refresh()
     if any(state.name == "Superseded" for state in endings):
         raise Superseded(f"Another run has taken over {job.url}, so this one has stopped.")
@@ -65,6 +68,28 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
     if not failures and (pauses := {state.name for state in endings} & {"BudgetSpent", "Stopped"}):
         raise paused(job.url, committed_steps(job), "stop" if "Stopped" in pauses else "budget")
     return f"its worker ended as {failures[0].name}: {failures[0].message}" if failures else ""
+
+
+def _await_endings(runs: list[UUID], runner: Runner, follow: Callable[[], None]) -> list[State[Any]]:
+    look_due = 0.0
+    while (endings := _endings(runs)) is None:
+        if runner.stopping.wait(rhythm().look):
+            raise stopped_by_signal()
+        if (began := time.monotonic()) >= look_due:
+            follow()
+            look_due = began + 20 * (time.monotonic() - began)  # a look at a large job takes a while
+    return endings
+
+
+def _stop(runs: list[UUID]) -> None:
+    """Cancel the workers, and wait until they have saved. The parent's next start takes them up again."""
+    with suppress(*API_ERRORS), get_client(sync_client=True) as client:
+        for run in _read(client, runs):
+            if not _has_ended(run.state):
+                client.set_flow_run_state(run.id, Cancelling(message="The run that started it was stopped."))
+    deadline = time.monotonic() + _WORKERS_STOP_SECONDS
+    while _endings(runs) is None and time.monotonic() < deadline:
+        time.sleep(rhythm().look)
 
 
 def _run_for(deployment: str, share: Share) -> FlowRun:
@@ -95,10 +120,14 @@ def _has_ended(state: State[Any] | None) -> bool:
 def _endings(runs: list[UUID]) -> list[State[Any]] | None:
     """None while any goes on, and while the server is away. A deleted run has no ending, and is not waited for."""
     with suppress(*API_ERRORS), get_client(sync_client=True) as client:
-        found = client.read_flow_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=runs)))
+        found = _read(client, runs)
         if all(_has_ended(run.state) for run in found):
             return [run.state for run in found if run.state]
     return None
+
+
+def _read(client: SyncPrefectClient, runs: list[UUID]) -> list[FlowRun]:
+    return client.read_flow_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=runs)))
 
 
 def _follow(job: Job, outputs: Outputs) -> None:
@@ -109,12 +138,7 @@ def _follow(job: Job, outputs: Outputs) -> None:
         outputs.publish_index()
 
 
-def _run_name() -> str:
-    share = flow_run.get_parameters().get("share")
-    return run_name() if share is None else f"{run_name()}, worker {dict(share)['index'] + 1} of {dict(share)['of']}"
-
-
-@flow(name="generate", flow_run_name=_run_name, persist_result=False)
+@flow(name="generate", flow_run_name=run_name, persist_result=False)
 def generate(job: GenerateJob, share: Share | None = None) -> FlowResult:
     """Generate images, video or audio. Running the same job again resumes it, in mid-denoising if need be.
 
@@ -123,7 +147,7 @@ def generate(job: GenerateJob, share: Share | None = None) -> FlowResult:
         share: Leave this empty. A job with several workers sets it on the runs that it starts.
     """
     if share is not None:
-        return run_as_flow(partial(run_share, share=share), job)
+        return run_as_flow(partial(run_share, share=share), job, share)
     return run_as_flow(_run_or_spread, job)
 
 

@@ -11,7 +11,7 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run
 
-from stepsafe.flows.flow_run import RunLog
+from stepsafe.flows.run_log import RunLog
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Job

@@ -46,6 +46,7 @@ settings.load_profile("seeded")
 LONGEST_FIRST = [
     "deployments/test_recovery.py",
     "drill/test_drill.py::test_soak",
+    "deployments/test_page.py",
     "deployments/test_deployments.py",
     "generation/test_scale_out.py",
     "programs/test_frameworks.py",

@@ -17,7 +17,7 @@ from stepsafe.tasks.progress import logging_to
 _COMMANDS = {
     "Run": ["init:init", "run:plan", "run:run", "run:exec_", "branch:stop", "drill:drill"],
     "Deploy": ["deploy:up", "deploy:worker", "deploy:deploy", "doctor:doctor"],
-    "Look": ["inspect:status", "inspect:ls", "inspect:show", "inspect:diff"],
+    "Look": ["status:status", "inspect:ls", "inspect:show", "inspect:diff"],
     "Branch and move": ["branch:fork", "branch:rewind", "transfer:export", "transfer:import_", "transfer:mirror"],
     "Maintain": ["maintain:verify", "maintain:gc", "maintain:pin", "maintain:rm"],
 }

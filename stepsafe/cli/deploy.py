@@ -35,7 +35,7 @@ def up(*, port: int = 4200, database: str | None = None) -> None:
     from stepsafe.deployments.stack import serve
 
     def announce(address: str) -> None:
-        show(f"The Prefect UI is at {address}")
+        show(f"The Prefect UI is at {address}/v2")
         show("In another terminal: stepsafe deploy FILE --run")
         show(f"For Prefect's own commands: export PREFECT_API_URL={address}/api")
 
@@ -119,7 +119,7 @@ def deploy(
     secrets = _pairs(secret, "--secret", "HF_TOKEN=my-block")
     variables = _job_variables(job_variable) | ({"image": image} if image else {})
 
-    from stepsafe.deployments.api import connected
+    from stepsafe.deployments.api import connected, page_address
     from stepsafe.deployments.deploy import Options, deploy_job
 
     with connected() as client:
@@ -127,7 +127,7 @@ def deploy(
         deployed = deploy_job(client, spec, options)
         run_id = client.create_flow_run_from_deployment(deployed.id).id if run else None
         _warn_of_no_worker(client, pool)
-        page = _page(client, f"runs/flow-run/{run_id}" if run else f"deployments/deployment/{deployed.id}")
+        page = page_address(client, f"runs/flow-run/{run_id}" if run else f"deployments/deployment/{deployed.id}")
     if as_json:
         summary = {"deployment": deployed.name, "id": str(deployed.id), "changed": deployed.changed, "job": spec.url}
         show_json({**summary, "flow_run_id": run_id and str(run_id), "page": page})
@@ -164,9 +164,3 @@ def _job_variables(arguments: Sequence[str]) -> dict[str, Any]:
 def _warn_of_no_worker(client: SyncPrefectClient, pool: str) -> None:
     if not any(worker.status.value == "ONLINE" for worker in client.read_workers_for_work_pool(pool)):
         logger.warning('No worker of the pool "%s" is online. Runs wait for `stepsafe worker`.', pool)
-
-
-def _page(client: SyncPrefectClient, path: str) -> str:
-    from prefect.settings import get_current_settings
-
-    return f"{get_current_settings().ui_url or str(client.api_url).removesuffix('/api/')}/{path}"

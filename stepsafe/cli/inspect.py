@@ -1,4 +1,4 @@
-"""The commands that only look: status, ls, show and diff."""
+"""The commands that only look at what is stored: ls, show and diff."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from stepsafe.cli import output
 from stepsafe.cli.options import JsonFlag
 from stepsafe.storage.address import parse_address, select_checkpoint
 from stepsafe.storage.backends import default_store, open_files
-from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, in_words, suggestion
+from stepsafe.storage.errors import BadInput, CorruptCheckpoint, NewerFormat, suggestion
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status, step_streams
@@ -24,47 +24,6 @@ if TYPE_CHECKING:
 
 _READERS = 8
 _MOST_ROWS = 40
-
-
-def status(job: str, /, *, as_json: JsonFlag = False) -> None:
-    """Show a job's progress and its attempts.
-
-    Example: `stepsafe status runs/cifar`
-
-    Args:
-        job: The job's URL, STORE/NAME.
-    """
-    found = job_status(Job(job)).to_json()
-    if as_json:
-        output.show_json(found)
-        return
-    output.show(f"{found['url']} ({found['kind']}): {found['state']}, {_progress(found)}", style="bold")
-    for note in found["inexact"]:
-        output.show(note, style="yellow")
-    _show_metrics(found["metrics"])
-    if found["outputs"]:
-        output.show(f"outputs: {len(found['outputs'])} in {found['url']}/outputs")
-    if not (attempts := found["attempts"]):
-        return
-    output.show(
-        f"preemptions: {found['preemptions']}, steps lost: {found['steps_lost']}, "
-        f"time spent saving: {found['saving_seconds']:.2f} s"
-    )
-    if found["goodput"] is not None:
-        spent = ", ".join(f"{name} {in_words(seconds)}" for name, seconds in found["seconds"].items())
-        output.show(f"goodput: {found['goodput']:.0%} ({spent})")
-    if found["eta_seconds"]:
-        output.show(f"time left: about {in_words(found['eta_seconds'])}")
-    output.show()
-    output.show_table(
-        ["attempt", "started", "host", "from step", "ran", "ended"],
-        [
-            [a["number"], a["started"], a["host"], a["resumed_from"], f"{a['seconds']:.0f} s", a["ended"] or "-"]
-            for a in attempts[-_MOST_ROWS:]
-        ],
-    )
-    if attempts[-1]["error"]:
-        output.show(f"\n{attempts[-1]['error']}", style="red")
 
 
 def ls(store: str | None = None, /, *, as_json: JsonFlag = False) -> None:
@@ -114,7 +73,8 @@ def show(checkpoint: str, /, *, batch: int | None = None, tensor: str | None = N
         return
     output.show(f"{checkpoints.stream().label} at step {entry.step}, saved {manifest.created[:19]}Z", style="bold")
     output.show(f"{len(tensors)} tensors, {decimal(size)} in {len(contents.files)} files")
-    _show_metrics(manifest.metrics)
+    if manifest.metrics:
+        output.show(output.metrics_line(manifest.metrics))
     for title, values in [("metadata", manifest.metadata), ("environment", manifest.environment)]:
         if values:
             output.show(f"{title}: " + ", ".join(f"{key} {str(value)[:80]}" for key, value in values.items()))
@@ -181,11 +141,6 @@ def _summary(url: str) -> dict[str, Any] | None:
 
 def _progress(status: dict[str, Any]) -> str:
     return f"step {status['step']}" + ("" if status["total_steps"] is None else f" of {status['total_steps']}")
-
-
-def _show_metrics(metrics: dict[str, float]) -> None:
-    if metrics:
-        output.show("metrics: " + ", ".join(f"{name} {value:.5g}" for name, value in metrics.items()))
 
 
 def _newest_states(job: Job) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import json
 import logging
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -20,8 +20,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
 
 
-def plain(value: object) -> Text:
-    return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value)))
+def plain(value: object, style: str = "") -> Text:
+    return Text(_UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(value)), style)
+
+
+def metrics_line(metrics: Mapping[str, float]) -> str:
+    return "metrics: " + ", ".join(f"{name} {value:.5g}" for name, value in metrics.items())
 
 
 def show(message: object = "", style: str | None = None) -> None:
@@ -38,14 +42,18 @@ def show_json(value: Any) -> None:
     print(json.dumps(_finite(value), indent=2, allow_nan=False))
 
 
-def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(box=None, pad_edge=False)
+def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    made = Table(box=None, pad_edge=False)
     for header in headers:
-        table.add_column(plain(header), overflow="fold")
+        made.add_column(plain(header), overflow="fold")
     for row in rows:
-        table.add_row(*(plain("" if cell is None else cell) for cell in row))
+        made.add_row(*(plain("" if cell is None else cell) for cell in row))
+    return made
+
+
+def show_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     # In a pipe, each row stays on one line so that grep finds it.
-    (stdout if stdout.is_terminal else Console(width=_UNBOUNDED_WIDTH)).print(table)
+    (stdout if stdout.is_terminal else Console(width=_UNBOUNDED_WIDTH)).print(table(headers, rows))
 
 
 def _finite(value: Any) -> Any:

@@ -120,7 +120,7 @@ def _run_on_prefect(spec: JobSpec) -> Outcome:
 
                 stack.enter_context(local_server(embedded=True))
         stack.enter_context(connected())
-        return outcome_of(flow_of(spec.kind_name)(spec, return_state=True))
+        return outcome_of(flow_of(spec.kind_name), spec)
 
 
 def plan(file: Path, /, *, store: Store = None, overrides: Overrides = (), as_json: JsonFlag = False) -> None:

@@ -9,7 +9,7 @@ import re
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -140,12 +140,22 @@ def _key_error(key: Any, problem: str) -> PydanticCustomError:
     return PydanticCustomError("bad_key", "{problem}", {"key": str(key), "problem": problem})
 
 
+def _order_for_the_form(schema: dict[str, Any], spec: type[Spec]) -> None:
+    keys = schema["properties"]
+    for position, key in enumerate(dict.fromkeys([*spec.first_keys, *keys])):
+        keys[key]["position"] = position
+
+
 class Spec(BaseModel):
     """A section of a job file."""
+
+    first_keys: ClassVar[tuple[str, ...]] = ()
+    """Those that people change most. They head the UI's form."""
 
     model_config = ConfigDict(
         extra="forbid",
         allow_inf_nan=False,
+        json_schema_extra=_order_for_the_form,
         field_title_generator=lambda key, _field: key,  # the UI's form shows the same words as a job file
     )
 

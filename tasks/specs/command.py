@@ -47,6 +47,8 @@ _LIST_OR_TEXT = WithJsonSchema(
 class CommandJob(JobSpec):
     """Run a training program with no edit, and resume it bit for bit."""
 
+    first_keys = ("name", "command", "directory", "environment", "budget", "checkpoint")
+
     kind: Literal["command"] = Field(default="command", description="The kind of job.")
     command: Annotated[list[Word], Field(min_length=1), BeforeValidator(_words), _LIST_OR_TEXT] = Field(
         description="The program and its arguments: a list, or one text that is split into words. No shell runs it."

@@ -125,6 +125,8 @@ class GenerateResources(ResourcesSpec):
 class GenerateJob(JobSpec):
     """Generate images, video or audio with a diffusers pipeline, and resume in mid-denoising."""
 
+    first_keys = ("name", "prompts", "model", "count", "steps", "seed", "arguments", "lora", "batch_size")
+
     kind: Literal["generate"] = Field("generate", description="The kind of job.")
     model: Source | None = Field(None, description="A hub id, a folder, a URL, or a training job (JOB or JOB@STEP).")
     revision: str | None = Field(None, description="The branch, tag or commit of a hub model. Pinned when first run.")

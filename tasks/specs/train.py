@@ -34,6 +34,8 @@ _FREE_IN_USERS_RECIPES = ("total_steps", "workers")
 
 
 class RecipeParameters(Spec):
+    first_keys = ("data", "total_steps", "learning_rate", "batch_size", "resolution")
+
     data: Location = Field(description="A folder of images, or a .zip of one: a path or any fsspec URL.")
     revision: str | None = Field(None, description="The branch, tag or commit of a model on the Hub.")
     resolution: int | None = Field(
@@ -202,6 +204,8 @@ def _recipe(text: str, info: ValidationInfo) -> str:
 
 class TrainJob(JobSpec):
     """Train with a recipe, and resume bit for bit."""
+
+    first_keys = ("name", "recipe", "parameters", "budget", "seed", "checkpoint", "resources")
 
     kind: Literal["train"] = Field(default="train", description="The kind of job.")
     recipe: Annotated[str, AfterValidator(_recipe)] = Field(

@@ -51,10 +51,16 @@ def flow_killed_then_terminated(stack, folder):
     assert job.resumed_from() == [0, 5, 13, 15]
     assert job.steps_computed() == [*range(8), *range(5, 18), *range(15, 20)]
     assert stack.run(run_id)["run_count"] == 3, "one process for each crash, and none for the child's death"
-    assert stack.run(run_id)["name"] == "train killed"
+    assert stack.run(run_id)["name"] == "train killed, steps 0 to 20"
     assert stack.artifact(run_id, "progress") == 100
     report = stack.artifact(run_id, "markdown")
-    assert all(part in report for part in ("Resumed from step 15", "| killed |", "| stopped |", "![loss curve](data:"))
+    assert all(
+        part in report
+        for part in ("Resumed from step 15", "| killed |", "| stopped by a signal |", "![loss curve](data:")
+    )
+    for told in (report, stack.logs(run_id)):
+        assert told.count("was killed, with no time to save") == told.count("was told to stop by a signal") == 1
+    assert "Traceback" not in stack.logs(run_id)
     return seconds
 
 
@@ -208,7 +214,7 @@ def cancel_saves(stack, folder):
     stack.set_state(run_id, "CANCELLING")
     assert stack.ending(run_id)["type"] == "CANCELLED"
     eventually(lambda: not alive(running["flow"]) and not alive(running["child"]))
-    assert (job.status().step, job.status().state) == (8, "paused")
+    assert (job.status().step, job.status().state, job.status().preemptions) == (8, "paused", 0)
 
     def stayed_cancelled():
         assert stack.run(run_id)["run_count"] == 1

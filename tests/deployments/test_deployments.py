@@ -2,7 +2,6 @@
 
 import datetime
 import json
-import os
 import shutil
 import subprocess
 import uuid
@@ -14,13 +13,12 @@ from PIL import Image
 
 from tests.deployments import scenarios
 from tests.deployments.steered import SteeredJob
+from tests.support.browser import browser_page
 from tests.support.command import ROOT
 from tests.support.processes import start
 from tests.support.stack import PREFECT, Stack, eventually
 
 pytestmark = pytest.mark.e2e
-
-BROWSER_FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
 def test_on_a_stock_server(tmp_path, subtests):
@@ -148,10 +146,8 @@ def plain_diffusers():
 
 
 def retry_in_the_browser(stack, folder):
-    from playwright.sync_api import expect, sync_playwright
+    from playwright.sync_api import expect
 
-    if not (chromium := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("STEPSAFE_TESTS_SKIP_NOTHING") else pytest.skip)("needs chromium on PATH")
     calls, limit, file = folder / "calls", folder / "limit", folder / "tiles.json"
     calls.touch()
     limit.write_text("26")
@@ -164,14 +160,9 @@ def retry_in_the_browser(stack, folder):
     assert len(calls.read_text()) == 26
     limit.unlink()
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=BROWSER_FLAGS)
-        page = browser.new_page(viewport={"width": 1280, "height": 900})
-        page.set_default_timeout(120_000)
-        expect.set_options(timeout=120_000)
-        page.route(lambda url: not url.startswith(stack.address), lambda route: route.abort())
-
-        page.goto(f"{stack.address}/v2/runs/flow-run/{run_id}")
+    with browser_page(stack.address) as page:
+        assert deployed["page"] == f"{stack.address}/v2/runs/flow-run/{run_id}"
+        page.goto(deployed["page"])
         page.get_by_role("button", name="Open menu").click()
         page.get_by_role("menuitem", name="Retry").click()
         page.screenshot(path=folder / "retry.png")

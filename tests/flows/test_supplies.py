@@ -1,7 +1,7 @@
 import pytest
 
+from stepsafe.flows.report import verbatim
 from stepsafe.flows.supplies import ship
-from stepsafe.flows.ui import verbatim
 from stepsafe.storage.errors import BadInput, JobFailed
 
 

@@ -110,6 +110,12 @@ class Stack:
 
         eventually(answers, what="the server")
 
+    def start_up(self):
+        """`stepsafe up`: a server on SQLite, and a pool worker."""
+        self.server = self.launch("up", "env", "-u", "PREFECT_API_URL", COMMAND, "up", "--port", str(self.port))
+        eventually(lambda: (self.folder / "up/stepsafe-up.address").exists() or self.server.poll() is not None)
+        assert self.server.poll() is None, (self.folder / "up.log").read_text()
+
     def start_worker(self, pool="stepsafe", name="worker", **environment):
         worker = self.launch(name, *self.worker, "--pool", pool, "--name", name, **environment)
 
@@ -168,6 +174,10 @@ class Stack:
     def logs(self, run_id):
         rows = self.call("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [run_id]}}})
         return "\n".join(row["message"] for row in rows)
+
+    def task_states(self, run_id):
+        tasks = self.call("POST", "/task_runs/filter", {"flow_runs": {"id": {"any_": [run_id]}}})
+        return [task["state"]["name"] for task in sorted(tasks, key=lambda task: task["created"])]
 
     def artifact(self, run_id, kind):
         wanted = {"flow_run_id": {"any_": [run_id]}, "type": {"any_": [kind]}}

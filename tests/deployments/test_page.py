@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 from pathlib import Path
 
 import pytest
@@ -78,8 +79,8 @@ def test_a_training_is_watched_suspended_resumed_and_killed(stack, page, tmp_pat
     log = await_log(stack, run_id, "Finished in state Completed")
     assert "Restarted from the last checkpoint. Its process was killed" in log
     assert stack.run(run_id)["name"] == "train 猫, steps 0 to 20"
-    restart = next(state for state in stack.states(run_id) if state["name"] == "AwaitingRetry")
-    assert restart["state_details"]["scheduled_time"], "the pool worker restarted it, with no wait for an automation"
+    when = {state["name"]: datetime.fromisoformat(state["timestamp"]) for state in stack.states(run_id)}
+    assert (when["AwaitingRetry"] - when["Crashed"]).total_seconds() < 30, "it waited for the slow automation"
     eventually(
         lambda: stack.task_states(run_id) == ["Stopped", "Crashed", "Completed"], 60, lambda: stack.task_states(run_id)
     )

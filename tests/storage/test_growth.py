@@ -54,7 +54,7 @@ def test_a_rewind_into_a_bundle_drops_the_later_rows(tmp_path):
     train(tmp_path, 40, keep_every=10)
     watch = Watch(str(tmp_path))
     assert len(watch.look().curve.points) == 40
-    assert invoke("rewind", tmp_path, "10").returncode == 0
+    assert invoke("rewind", f"{tmp_path}@10").returncode == 0
     train(tmp_path, 12)
     assert [row["step"] for row in CheckpointStore(tmp_path).log()] == list(range(1, 23))
     assert watch.look().curve.points == [(step + 1, step) for step in range(22)]

@@ -113,3 +113,10 @@ def test_retry_restarts_only_the_worker_that_failed_and_cancel_reaches_the_worke
         eventually(lambda: sum(attempt.running for attempt in attempts(sd_jobs)) == 2)
         stack.set_state(parent, "CANCELLING")
         assert [stack.ending(run["id"])["type"] for run in workers_of(stack, parent)] == ["CANCELLED"] * 2
+
+        stack.set_state(parent, "SCHEDULED", "AwaitingRetry")
+        eventually(lambda: sum(attempt.running for attempt in attempts(sd_jobs)) == 2)
+        stack.set_state(parent, "PAUSED", "Suspended")
+        eventually(lambda: "saved step" in (stack.run(parent)["state"]["message"] or ""))
+        assert not any(attempt.running for attempt in attempts(sd_jobs))
+        assert job_status(Job(sd_jobs.path), with_outputs=False).preemptions == 0

@@ -76,8 +76,13 @@ def _is_by_a_person(before: State[Any], state: State[Any]) -> bool:
 
 
 def _restarts(states: Sequence[State[Any]]) -> Iterator[Restart]:
+    reported = None  # a stock pool worker reports a crash twice, and the second time may come after the restart
     for state, following in pairwise(states):
-        if state.is_crashed() and not following.is_crashed() and following.message != ALIVE_ALL_ALONG:
+        if state.is_running():
+            reported = None
+        elif state.is_crashed() and not following.is_crashed() and following.message != ALIVE_ALL_ALONG:
             message = state.message or ""
             cause = next((words for pattern, words in _CAUSES.items() if re.search(pattern, message)), None)
-            yield Restart(state.timestamp, cause, message)
+            if cause is None or cause != reported:
+                yield Restart(state.timestamp, cause, message)
+            reported = cause

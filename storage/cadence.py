@@ -47,6 +47,11 @@ class Cadence:
         self._stats = SaveStats()
         self._saved_at = self._stepped_at = clock()
 
+    @staticmethod
+    def whenever_free() -> Cadence:
+        """Each step that ends after the last save has landed, so the loop never waits for the store."""
+        return Cadence(every_seconds=0)
+
     def due(self, step: int, steps: int = 1, busy: bool = False) -> bool:
         """Call with the number of steps completed, of which `steps` are new. While `busy` saving, time is no reason."""
         now = self._clock()

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
 from stepsafe.storage.attempts import Attempt
 from stepsafe.storage.backends.patience import patience_with
@@ -18,8 +20,10 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.metric_log import Row
 from stepsafe.storage.mirror import Mirror
 from stepsafe.storage.ranks import ALONE, Ranks, newest_together, open_writer
-from stepsafe.storage.store import Captured, CheckpointStore, Writer
+from stepsafe.storage.store import Captured, CheckpointStore, Voided, Writer
 from stepsafe.storage.stream import MAIN
+
+logger = logging.getLogger(__name__)
 
 Capture = Callable[[], Captured]
 
@@ -38,6 +42,21 @@ class Stop(Protocol):
     def restore_signals(self) -> None: ...
 
     def take_signal(self) -> bool: ...
+
+
+class Decision(NamedTuple):
+    save: bool
+    pause: PauseReason | None
+    may_overlap: bool = False
+    """Whether the next step's checkpoint would do as well, should this one turn out to be void."""
+
+
+class _Overlapped(NamedTuple):
+    """A save that may turn out to be void, and what must then be taken back."""
+
+    pending: Future[CheckpointId]
+    rows: list[Row]
+    step_before: int | None
 
 
 class Checkpointer:
@@ -82,6 +101,9 @@ class Checkpointer:
         self.attempt: Attempt | None = None
         self._owes_save = False
         self._waited = 0.0
+        self._overlapped: _Overlapped | None = None
+        self._void_rows: list[Row] | None = None
+        """The log rows of a void save, until another has taken its place."""
         self._mirror: Mirror | None = None
         self._writer: Writer | None = None
         self._opened = ExitStack()
@@ -129,7 +151,7 @@ class Checkpointer:
 
     def prepare(self, captured: Captured) -> None:
         """Allocate memory for saves like this one, or refuse it before any work is spent. The cadence starts now."""
-        self._ranks.each(lambda: self.writer.prepare(captured.state, captured.frozen))
+        self._ranks.each(lambda: self.writer.allocate(captured))
         self._cadence.saved(self.writer.stats)
 
     def begin_steps(self) -> None:
@@ -138,17 +160,25 @@ class Checkpointer:
             self.attempt.begin_steps()
 
     def step_done(
-        self, step: int, capture: Capture, *, wanted: bool = False, last: bool = False, cannot_wait: bool = False
+        self,
+        step: int,
+        capture: Capture,
+        *,
+        overlapped: Capture | None = None,
+        wanted: bool = False,
+        last: bool = False,
+        cannot_wait: bool = False,
+        beside: Future[Any] | None = None,
     ) -> PauseReason | None:
         """Count a step. Save it if a save is due, is `wanted`, or the loop must pause, and return why it must.
 
         The final save follows the `last` step, so there only a signal causes a save and a pause. While the store is
-        down, a save is put off to a later step, unless it `cannot_wait`.
+        down, a save is put off to a later step, unless it `cannot_wait`. `overlapped` captures one that is only due.
         """
-        due, reason = self.decide(step, 1, wanted, last, cannot_wait=cannot_wait)
-        if due:
-            self.save_now(step, capture)
-        return reason
+        decision = self.decide(step, 1, wanted, last, cannot_wait=cannot_wait, beside=beside)
+        if decision.save:
+            self.save_now(step, overlapped if overlapped and decision.may_overlap else capture)
+        return decision.pause
 
     def decide(
         self,
@@ -158,28 +188,56 @@ class Checkpointer:
         last: bool,
         *,
         cannot_wait: bool = False,
-        handed_in: Future[Any] | None = None,
-    ) -> tuple[bool, PauseReason | None]:
+        beside: Future[Any] | None = None,
+    ) -> Decision:
         """The first half of `step_done`, for a loop in another process: count `steps`, and say whether to save.
 
-        `handed_in` is that loop's last save. Until it is done, time is no reason for another.
+        Until the last save is done, time is no reason for another. `beside` is one that this writer does not know of.
         """
         self.new_steps += steps
         if self.attempt:
             self.attempt.count(steps=steps)
-        earlier = handed_in or self.writer.in_flight
+        earlier = beside or self.writer.in_flight
         is_busy = earlier is not None and not earlier.done()
+        if not is_busy:
+            self._take_back_if_void()
         # Rank 0's clock decides, since only its saves include the commit.
-        wanted |= self._cadence.due(step, steps, is_busy and handed_in is not None) and self._ranks.rank == 0
-        votes = [self._urgency(), int(wanted or self._owes_save), int(is_busy), int(cannot_wait)]
-        urgency, due, is_any_busy, must_save = self._ranks.highest(votes)
-        reason = _REASONS[urgency]
+        is_due = self._cadence.due(step, steps, is_busy) and self._ranks.rank == 0
+        wanted |= self._void_rows is not None
+        votes = [self._urgency(), is_due or self._owes_save, wanted, is_busy, cannot_wait]
+        urgency, due, is_wanted, is_any_busy, must_save = self._ranks.highest(list(map(int, votes)))
+        reason, due = _REASONS[urgency], due or is_wanted
         if last and reason != "signal":
-            return False, None
+            return Decision(False, None)
         if reason or must_save:
-            return True, reason
+            return Decision(True, reason)
         self._owes_save = bool(due and is_any_busy and earlier and not self._lands(earlier))
-        return bool(due) and not self._owes_save, None
+        return Decision(bool(due) and not self._owes_save, None, may_overlap=not is_wanted)
+
+    def count_wait(self, seconds: float) -> None:
+        """The loop has stood still for the last save once more, as before an optimizer's step."""
+        if seconds:
+            self.writer.stats.blocked_seconds += seconds
+            self.writer.stats.last_blocked_seconds += seconds
+            if self.attempt:
+                self.attempt.count(saving_seconds=seconds)
+
+    def void(self, reason: str, rows: list[Row]) -> None:
+        """The last save is not stored. The next step's is wanted in its place, and takes its log rows along."""
+        self._void_rows = [*(self._void_rows or ()), *rows]
+        if self._ranks.rank == 0:
+            logger.warning(
+                "A save was dropped, because %s. The next step is saved in its place, and from now on saves no "
+                "longer overlap the steps. `overlap: false` does that from the start.",
+                reason,
+            )
+
+    def _take_back_if_void(self) -> None:
+        """Waits for the last save, if that was overlapped."""
+        save, self._overlapped = self._overlapped, None
+        if save and isinstance(error := save.pending.exception(), Voided):
+            self.saved_step = save.step_before
+            self.void(str(error), save.rows)
 
     def _lands(self, save: Future[Any]) -> bool:
         """Wait until this save is over on every rank. Returns False as soon as any finds the store down."""
@@ -211,8 +269,11 @@ class Checkpointer:
         if self._stop:
             self._stop.defer_signals()
         began, captured = time.perf_counter(), capture()
-        pending, rows = self.writer.submit(step, captured, final, began), list(captured.log)
+        self._take_back_if_void()
+        rows, self._void_rows = [*(self._void_rows or ()), *captured.log], None
+        pending = self.writer.submit(step, replace(captured, log=rows), final, began)
         pending.add_done_callback(lambda done: None if done.exception() else self._committed(rows))
+        self._overlapped = _Overlapped(pending, rows, self.saved_step) if captured.defer else None
         self.saved_step = step
         if blocked is not None:
             self.writer.stats.last_blocked_seconds = blocked
@@ -228,6 +289,7 @@ class Checkpointer:
         """Wait until every save is durable."""
         began = time.perf_counter()
         self.writer.wait()
+        self._take_back_if_void()
         if self.attempt:
             self.attempt.count(flushing_seconds=time.perf_counter() - began)
 

@@ -20,7 +20,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Protocol, Self
 
 from stepsafe.storage.backends import on_hub
-from stepsafe.storage.backends.files import Bytes, is_temporary
+from stepsafe.storage.backends.files import Bytes, Files, is_temporary
 from stepsafe.storage.collector import lasting_pins, pinned, release_holds
 from stepsafe.storage.committer import Claim
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, Paused, StepsafeError, StoreError, StoreUnavailable
@@ -228,11 +228,14 @@ class MirrorPass:
                 self._send([path], {path: data}.__getitem__)
             self._index[path], self._cache.hashed_at_size[path] = digest(data), len(data)
 
-    def _send(self, paths: Iterable[str], read: Callable[[str], Bytes | None]) -> None:
+    def _send(self, paths: Iterable[str], read: Callable[[str], Bytes | None], source: Files | None = None) -> None:
+        """With `source`, the files never change, so once one has been read and checked the store may copy it."""
+
         def send(path: str) -> dict[str, int]:
             if (data := read(path)) is None:
                 return {}
-            self._sink.publish(path, data)
+            if not (source and isinstance(self._sink, Files) and self._sink.copy_on_server(source, path, path)):
+                self._sink.publish(path, data)
             if is_bundle(path):
                 with suppress(CorruptCheckpoint):
                     folder = path.rpartition("/")[0]
@@ -307,7 +310,7 @@ class MirrorPass:
             with pinned(stream, entry, "mirror"):
                 files = stream.manifest(entry).contents.files
                 names = {f"{stream.data}/{name}": name for name in missing}
-                self._send(names, lambda each: stream.data_file(names[each], files[names[each]]))
+                self._send(names, lambda each: stream.data_file(names[each], files[names[each]]), stream.files)
                 self._send([path], self._read)
                 if path not in self._present:
                     raise CorruptCheckpoint(f"{stream.files.locate(path)} is missing")

@@ -7,7 +7,7 @@ import datetime
 import functools
 import time
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -20,10 +20,10 @@ from stepsafe.storage.errors import AttemptFailed, StepsafeError
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Identity
-from stepsafe.storage.store import CheckpointStore, Writer, check_staging_limit
-from stepsafe.storage.tensors.shards import with_local_shards
-from stepsafe.storage.tensors.snapshot import Snapshot
-from stepsafe.storage.tensors.staging import Written
+from stepsafe.storage.store import Captured, CheckpointStore, Writer, check_staging_limit
+from stepsafe.storage.tensors.shards import shares_of, with_local_shards
+from stepsafe.storage.tensors.snapshot import Share, Snapshot
+from stepsafe.storage.tensors.staging import Copy, Written
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -164,7 +164,7 @@ def newest_together(
 def open_writer(
     checkpoints: CheckpointStore, ranks: Ranks, retention: Retention, max_staging_bytes: int | None
 ) -> Writer:
-    """Claim the stream for all ranks, which must then make the same saves. What is not sharded is rank 0's."""
+    """Claim the stream for all ranks, which must then make the same saves. What is not sharded is as on rank 0."""
     check_staging_limit(max_staging_bytes)
     if not ranks.distributed:
         return Writer(checkpoints.claim(), retention, max_staging_bytes)
@@ -180,9 +180,10 @@ def open_writer(
 
 
 class _RanksWriter(Writer):
-    """Each rank writes its own shards, and rank 0 commits one manifest once all of them are durable.
+    """Each rank writes its own shards and shares, and rank 0 commits one manifest once all of them are durable.
 
-    Only the background thread talks to the other ranks, so `save` blocks for this rank's copy alone.
+    A save blocks until rank 0 has dealt out the shares, and for this rank's copy. The background thread does the rest
+    of the talking.
     """
 
     def __init__(self, claim: Claim, retention: Retention, max_staging_bytes: int | None, ranks: Ranks) -> None:
@@ -191,14 +192,25 @@ class _RanksWriter(Writer):
         self._file_suffix = f"-r{ranks.rank}"
         self._requests = ThreadPoolExecutor(1, "stepsafe-store")
 
-    def _snapshot_of(self, state: Any, frozen: Iterable[torch.Tensor], views: Mapping[str, bytes]) -> Snapshot:
-        """Rank 0's holds the whole tree. Any other rank's holds only its shards and `LocalShards`, by path."""
-        whole, shards = with_local_shards(state)
+    def _snapshot_of(self, captured: Captured) -> Snapshot:
+        """Rank 0's holds the whole tree. Any other rank's holds only its shards and its shares, by path."""
+        ranks, layout, first = self._ranks, self._stager.layout, list[Snapshot]()
+
+        def lay_out() -> list[list[Share]]:
+            first.append(Snapshot.of(whole, frozen, captured.views, layout, captured.replicated, ranks.size))
+            return first[0].layout.shares
+
+        whole, shards = with_local_shards(captured.state)
         with torch.no_grad():
-            frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in frozen]
-        if self._ranks.rank:
-            return super()._snapshot_of(shards, frozen, {})
-        return super()._snapshot_of(whole, frozen, views)
+            frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in captured.frozen]
+        shares = ranks.first(lay_out)
+        if ranks.rank == 0:
+            return first[0]
+        own = shares_of(whole, shares[ranks.rank - 1]) if shares[ranks.rank - 1] else {}
+        return Snapshot.of(shards | own, frozen, None, layout)
+
+    def _why_void(self, copy: Copy) -> str | None:
+        return next(filter(None, self._ranks.each(copy.why_void)), None)
 
     def _finish(self, request: SaveRequest, write: Callable[[], Written], began: float) -> CheckpointId:
         finish, parts = super()._finish, list[Written]()
@@ -206,12 +218,8 @@ class _RanksWriter(Writer):
         def commit() -> CheckpointId:
             return request.entry if self._ranks.rank else finish(request, lambda: parts[0].merged(parts[1:]), began)
 
-        try:
-            self._ranks.combine(self._once_all_have_done(write).result, parts.extend)
-            entry = self._ranks.first(self._once_all_have_done(commit).result)
-        except BaseException as error:
-            self._failure = error
-            raise
+        self._ranks.combine(self._once_all_have_done(write).result, parts.extend)
+        entry = self._ranks.first(self._once_all_have_done(commit).result)
         if self._ranks.rank:
             self.stats.saves += 1
             self.stats.last_durable_seconds = time.perf_counter() - began

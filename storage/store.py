@@ -6,9 +6,10 @@ import contextlib
 import operator
 import os
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, Self, SupportsFloat
 
@@ -16,7 +17,7 @@ from stepsafe.storage.cadence import SaveStats
 from stepsafe.storage.committer import Claim, Committer, SaveRequest
 from stepsafe.storage.errors import BadInput, CorruptCheckpoint, JobChanged, StoreError
 from stepsafe.storage.format.history import CheckpointId, Listing, Position
-from stepsafe.storage.format.manifest import LARGEST_FILE, Manifest, describe_environment
+from stepsafe.storage.format.manifest import FULL_FILE, Manifest, describe_environment
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import as_stored
 from stepsafe.storage.job import Identity, Job
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     import torch
 
     from stepsafe.storage.tensors.snapshot import Snapshot
-    from stepsafe.storage.tensors.staging import Written
+    from stepsafe.storage.tensors.staging import Copy, Defer, Written
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,6 +65,14 @@ class Captured:
     views: Mapping[str, bytes] | None = None
     written_by_ranks: Sequence[Written] = ()
     """Shards of the state that are durable already, as under torch.distributed.checkpoint."""
+    replicated: Iterable[torch.Tensor] = ()
+    """The tensors that are the same on every rank, so that the ranks can share their writing."""
+    defer: Defer | None = None
+    """Chooses tensors to copy after the save has returned. The save may then end in `Voided`."""
+
+
+class Voided(Exception):
+    """A save that was copied late does not hold its step's state. Nothing was committed, and the writer can go on."""
 
 
 class Writer:
@@ -115,8 +124,11 @@ class Writer:
 
     def prepare(self, state: Any, frozen: Iterable[torch.Tensor] = ()) -> None:
         """Allocate staging memory for states like this one, so that the first save is as quick as the rest."""
+        self.allocate(Captured(state, frozen=frozen))
+
+    def allocate(self, captured: Captured) -> None:
         self._wait_until_durable()
-        self._stager.allocate(self._snapshot_of(state, frozen, {}))
+        self._stager.allocate(self._snapshot_of(captured))
 
     def save(
         self,
@@ -144,6 +156,7 @@ class Writer:
 
     def submit(self, step: int, captured: Captured, final: bool, began: float) -> Future[CheckpointId]:
         """Like `save`. `began` is the `perf_counter` at which the caller's loop stood still for this save."""
+        self._wait_until_durable()
         request = SaveRequest(
             CheckpointId(*self.next_position, _step_number(step), final),
             _numbers(captured.metrics or {}),
@@ -152,13 +165,11 @@ class Writer:
             as_stored(list(captured.log), "Logged metrics") if captured.log else [],
             {path: bytes(data) for path, data in (captured.views or {}).items()},
         )
-        self._wait_until_durable()
-        snapshot, others = self._snapshot_of(captured.state, captured.frozen, request.views), captured.written_by_ranks
+        snapshot, others = self._snapshot_of(replace(captured, views=request.views)), captured.written_by_ranks
         self._sequence += 1
         try:
-            copy = self._stager.start(snapshot, request.entry.position.name + self._file_suffix, final)
-            write = (lambda: copy.write().merged(others)) if others else copy.write
-            self.in_flight = self._background.submit(self._finish, request, write, began)
+            copy = self._stager.start(snapshot, request.entry.position.name + self._file_suffix, final, captured.defer)
+            self.in_flight = self._background.submit(self._store, request, copy, others, began)
             self._background.submit(self._tidy)
         except BaseException as error:
             interrupted = StoreError(f"A save to {self._stream.label} was interrupted. Open a new writer.")
@@ -167,6 +178,20 @@ class Writer:
         self.stats.last_blocked_seconds = time.perf_counter() - began
         self.stats.blocked_seconds += self.stats.last_blocked_seconds
         return self.in_flight
+
+    def save_copy(self, source: Stream, manifest: Manifest, log: Sequence[Row] = ()) -> CheckpointId:
+        """Commit a verified checkpoint of any stream as this one's next. Returns once it is durable."""
+        from stepsafe.storage.copying import copy_files
+
+        self._wait_until_durable()
+        entry = CheckpointId(*self.next_position, manifest.step, False)
+        request = SaveRequest(entry, manifest.metrics, manifest.metadata, manifest.environment, list(log), {})
+        self._sequence += 1
+        with self._failing_for_good():
+            write = partial(copy_files, source, manifest.contents, self._stream, entry.position.name)
+            self._finish(request, write, time.perf_counter())
+            self._committer.tidy()
+        return entry
 
     def wait(self) -> None:
         """Block until every save is durable and what it replaced is gone."""
@@ -198,10 +223,10 @@ class Writer:
     ) -> None:
         self.close()
 
-    def _snapshot_of(self, state: Any, frozen: Iterable[torch.Tensor], views: Mapping[str, bytes]) -> Snapshot:
+    def _snapshot_of(self, captured: Captured) -> Snapshot:
         from stepsafe.storage.tensors.snapshot import Snapshot
 
-        return Snapshot.of(state, frozen, views, self._stager.layout)
+        return Snapshot.of(captured.state, captured.frozen, captured.views, self._stager.layout)
 
     def _wait_until_durable(self) -> None:
         if self.in_flight is not None:
@@ -209,19 +234,34 @@ class Writer:
         if self._failure is not None:
             raise self._failure
 
-    def _finish(self, request: SaveRequest, write: Callable[[], Written], began: float) -> CheckpointId:
-        cpu_began = time.thread_time()
+    @contextlib.contextmanager
+    def _failing_for_good(self) -> Iterator[None]:
         try:
-            if request.entry.sequence == 1:
-                self._committer.branch(self.history)
-                self.history = [entry for entry in self.history if entry not in self._stream.damaged]
-            written = write()
-            self._newest = request.entry, self._committer.commit(request, written.contents)
-            self.history.append(request.entry)
-            self._committer.expire(*self._newest)
+            yield
         except BaseException as error:
             self._failure = error
             raise
+
+    def _store(self, request: SaveRequest, copy: Copy, others: Sequence[Written], began: float) -> CheckpointId:
+        with self._failing_for_good():
+            if (reason := self._why_void(copy)) is None:
+                return self._finish(request, (lambda: copy.write().merged(others)) if others else copy.write, began)
+            copy.abandon()
+        self._sequence -= 1  # a gap in the numbers would look like a lost checkpoint
+        raise Voided(reason)
+
+    def _why_void(self, copy: Copy) -> str | None:
+        return copy.why_void()
+
+    def _finish(self, request: SaveRequest, write: Callable[[], Written], began: float) -> CheckpointId:
+        cpu_began = time.thread_time()
+        if request.entry.sequence == 1:
+            self._committer.branch(self.history)
+            self.history = [entry for entry in self.history if entry not in self._stream.damaged]
+        written = write()
+        self._newest = request.entry, self._committer.commit(request, written.contents)
+        self.history.append(request.entry)
+        self._committer.expire(*self._newest)
         self.stats.saves += 1
         self.stats.bytes_written += written.bytes_written
         self.stats.last_stall_seconds = written.stall_seconds
@@ -243,8 +283,8 @@ class _Closed(BadInput):
 
 
 def check_staging_limit(max_staging_bytes: int | None) -> None:
-    if max_staging_bytes is not None and max_staging_bytes < LARGEST_FILE:
-        raise BadInput(f"max_staging_bytes is {max_staging_bytes}. Allow at least {LARGEST_FILE}, for one file.")
+    if max_staging_bytes is not None and max_staging_bytes < FULL_FILE:
+        raise BadInput(f"max_staging_bytes is {max_staging_bytes}. Allow at least {FULL_FILE}, for one file.")
 
 
 def _step_number(step: int) -> int:

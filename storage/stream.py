@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import re
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from stepsafe.storage.backends.files import Bytes
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 MAIN = "main"
+COPIERS = 4
+"""Threads that check or copy whole data files, each with one in memory."""
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}")
 _MOST_RESTARTS = 100
 _MOST_LISTED = 10
@@ -79,8 +82,8 @@ class Stream:
 
     def verify(self, entry: CheckpointId) -> Manifest:
         manifest = self.manifest(entry)
-        for name, expected in manifest.contents.files.items():
-            self.data_file(name, expected)
+        with ThreadPoolExecutor(COPIERS, "stepsafe-verify") as threads:
+            list(threads.map(lambda file: len(self.data_file(*file)), manifest.contents.files.items()))
         return manifest
 
     def publish_views(self, contents: Contents, paths: Iterable[str] | None = None) -> None:

@@ -42,6 +42,7 @@ class Saving:
     retention: Retention = field(default_factory=Retention)
     max_staging_bytes: int | None = None
     mirror: str | None = None
+    overlap: bool | None = None
 
     def cadence(self, default: Cadence) -> Cadence:
         rules = (self.every_steps, self.every_seconds, self.overhead)

@@ -46,7 +46,7 @@ def export(
     source = Job(url)
     source.require()
     from stepsafe.tasks.transfer import export as exporting
-    from stepsafe.tasks.transfer.export import Choice
+    from stepsafe.tasks.transfer.weights import Choice
 
     done = exporting.export(source, destination, step, Choice(key, weights, trainable_only, batch), dtype, header)
     if as_json:

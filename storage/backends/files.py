@@ -80,6 +80,10 @@ class Files(ABC):
         self._request("write", path, lambda: self._write(path, data))
         patience_with(self.url).on_activity(0)
 
+    def copy_on_server(self, source: Files, source_path: str, path: str) -> bool:
+        """Have the store itself publish a copy of a file. False if it cannot, and the caller must send the bytes."""
+        return False
+
     def sync(self, folder: str) -> None:
         self._request("write", folder, lambda: self._sync(folder))
 

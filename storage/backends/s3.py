@@ -19,6 +19,7 @@ from botocore import exceptions
 from fsspec.asyn import sync
 
 from stepsafe.storage.backends.files import FULL, Bytes, Files, join, request_timeout
+from stepsafe.storage.backends.patience import patience_with
 from stepsafe.storage.errors import BadInput
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ _RETRY_CODES = _EXPIRED_CODES | {
 _RETRY_STATUSES = {408, 409, 429}
 _CREDENTIALS = "Check the S3 credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role)"
 _SETUP_ERRORS = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
+_MAKE_OBJECTS = ("put_object", "copy_object", "create_multipart_upload")
 _LARGEST_UNSIZED_READ = 64 << 20
 # Data files are smaller, but an export may be past the 5 GB that one request can carry.
 PART_BYTES = 64 << 20
@@ -64,6 +66,22 @@ class S3Files(Files):
             return tuple(upload["Key"].removeprefix(prefix) for upload in uploads)
 
         return self._request("delete", "", abort)
+
+    def copy_on_server(self, source: Files, source_path: str, path: str) -> bool:
+        def copy() -> bool:
+            try:
+                self._call("copy_object", Key=join(self._prefix, path), CopySource=original)
+            except exceptions.ClientError as error:
+                if self._fix(error) is None and _status(error) != 501:
+                    raise
+                return False  # as across accounts or regions. If the fault is real, the plain write names it
+            patience_with(self.url).on_activity(0)
+            return True
+
+        if not isinstance(source, S3Files) or source._options != self._options:
+            return False
+        original = {"Bucket": source._bucket, "Key": join(source._prefix, source_path)}
+        return self._request("write", path, copy)
 
     def _read(self, path: str, limit: int | None) -> bytes:
         async def take(body: Any) -> bytes:
@@ -192,7 +210,7 @@ class S3Files(Files):
 
     def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
         filesystem = self._session()
-        extra = filesystem.s3_additional_kwargs if method in ("put_object", "create_multipart_upload") else {}
+        extra = filesystem.s3_additional_kwargs if method in _MAKE_OBJECTS else {}
 
         async def send() -> Any:
             request = getattr(await self._client(filesystem), method)

@@ -19,7 +19,10 @@ from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.format.sealed import seal
 
-LARGEST_FILE = 16 << 20
+FULL_FILE = 16 << 20
+"""The tensor bytes that fill a data file."""
+# The header comes on top, so that tensors whose sizes are powers of two fill a file exactly.
+LARGEST_FILE = FULL_FILE + (64 << 10)
 MOST_DIMENSIONS = 64
 # Strides may leave gaps, but a tensor may not ask for more memory than this many times its elements.
 SPARSEST_LAYOUT = 16

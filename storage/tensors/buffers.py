@@ -7,13 +7,13 @@ import logging
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from stepsafe.storage.format.manifest import LARGEST_FILE
-from stepsafe.storage.tensors.snapshot import FilePlan, Part
+from stepsafe.storage.tensors.snapshot import Part
 from stepsafe.storage.tensors.tree import TORCH_DTYPES
 
 logger = logging.getLogger(__name__)
@@ -76,21 +76,32 @@ def tensor_in(data: memoryview, dtype: str, offset: int, size: int) -> torch.Ten
     return torch.frombuffer(data, dtype=element, count=size // element.itemsize, offset=offset)
 
 
+class Place(NamedTuple):
+    """Where in a buffer a part goes, and the number of the tensor that it comes from."""
+
+    number: int
+    part: Part
+    memory: torch.Tensor
+
+
 class DeviceCopies:
     """Copies one snapshot's tensors into buffers. Those on a GPU go through a CUDA stream of their own."""
 
-    def __init__(self, sources: Sequence[torch.Tensor]) -> None:
+    def __init__(self, sources: Sequence[torch.Tensor] | Mapping[int, torch.Tensor]) -> None:
         self._sources = sources
         self._flattened: tuple[int, torch.Tensor] | None = None
         self._streams: dict[torch.device, torch.cuda.Stream] = {}
         self._stalls: list[tuple[Any, Any]] = []
         self._may_use_cuda = torch.cuda.is_initialized()
 
-    def fill(self, buffer: Buffer, windows: list[torch.Tensor], plan: FilePlan, split: bool) -> None:
+    def fill(self, buffer: Buffer, places: Sequence[Place], split: bool) -> None:
+        if not places:
+            return
+        windows = [place.memory for place in places]
         if split:
-            sources = [self._source(index, part) for index, part in zip(plan.tensors, plan.parts, strict=True)]
+            sources = [self._source(place.number, place.part) for place in places]
         else:
-            sources = [self._sources[index] for index in plan.tensors]
+            sources = [self._sources[place.number] for place in places]
         if not (self._may_use_cuda and any(source.is_cuda for source in sources)):
             torch._foreach_copy_(windows, sources)
             return

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -32,6 +32,7 @@ from stepsafe.storage.tensors.tree import (
     only_keys,
 )
 
+T = TypeVar("T")
 _Shards = list[tuple[list[int], int]]
 
 # torch's planners take a second to load and most checkpoints have no shards, so functions import them as needed.
@@ -42,10 +43,11 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 READERS = 4
+_ORIGIN = "stored_as"
 _SMALLEST_BUFFERED = 1 << 20
 _Transfer = tuple[Piece, torch.Tensor]
 
-# Shards of which only a part is needed are read whole, this many bytes of them at a time.
+# Tensors that only pass through memory, such as shards of which a part is needed, are read this many bytes at a time.
 _SCRATCH_BYTES = 64 << 20
 
 Read = tuple[Sharded, "ReadItem", torch.Tensor]
@@ -174,16 +176,43 @@ class _Loaded:
 
     def tensor(self, index: int, target: Any, path: str) -> torch.Tensor:
         if self._outline:
-            return torch.empty(self._table[index].shape, dtype=TORCH_DTYPES[self._table[index].dtype], device="meta")
+            stored = self._table[index]
+            first = stored.base if stored.base is not None and _is_alias(stored, self._table[stored.base]) else index
+            return _outlined(stored.shape, TORCH_DTYPES[stored.dtype], first)
         return next(self._assembled) if _is_sharded(target) else self._loaded[index]
 
     def sharded(self, dtype: torch.dtype, shape: list[int], shards: _Shards, target: Any, path: str) -> torch.Tensor:
         if self._outline:
-            return torch.empty(shape, dtype=dtype, device="meta")
+            return _outlined(shape, dtype, Sharded(dtype, torch.Size(shape), shards))
         return next(self._assembled)
 
     def blob(self, index: int) -> np.ndarray[Any, Any]:
         return self._loaded[index].reshape(-1).contiguous().view(torch.uint8).numpy()
+
+
+def _outlined(shape: Sequence[int], dtype: torch.dtype, origin: int | Sharded) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=dtype, device="meta")
+    vars(tensor)[_ORIGIN] = origin
+    return tensor
+
+
+def tie_of(tensor: torch.Tensor) -> object:
+    """Equal for two tensors of one outline if they were the same tensor when saved."""
+    origin = vars(tensor).get(_ORIGIN)
+    return origin if type(origin) is int else tensor
+
+
+def read_outlined(
+    stream: Stream, contents: Contents, tensors: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """The values of an outline's tensors, in their order. Only a few are in memory at a time."""
+    for names in _batches({name: tensor.nbytes for name, tensor in tensors.items()}):
+        origins = {name: vars(tensors[name]).get(_ORIGIN) for name in names}
+        whole = load_tensors(stream, contents, [each for each in origins.values() if type(each) is int])
+        parts = _assemble(stream, contents, [(each, None) for each in origins.values() if isinstance(each, Sharded)])
+        for name, origin in origins.items():
+            yield name, tensors[name] if origin is None else whole[origin] if type(origin) is int else parts.pop(0)
+        del whole
 
 
 def load_tensors(
@@ -360,7 +389,7 @@ def perform(stream: Stream, contents: Contents, reads: Iterable[Read]) -> None:
         else:
             partial[number].append((item, target))
     load_tensors(stream, contents, direct, direct)
-    for numbers in _batches(contents, sorted(partial)):
+    for numbers in _batches({number: contents.tensors[number].size for number in sorted(partial)}):
         with torch.no_grad():
             for number, shard in load_tensors(stream, contents, numbers).items():
                 for item, target in partial[number]:
@@ -371,12 +400,14 @@ def _region(tensor: torch.Tensor, offsets: Sequence[int], lengths: Sequence[int]
     return tensor[tuple(slice(start, start + length) for start, length in zip(offsets, lengths, strict=True))]
 
 
-def _batches(contents: Contents, numbers: list[int]) -> Iterator[list[int]]:
-    batch: list[int] = []
+def _batches(sizes: Mapping[T, int]) -> Iterator[list[T]]:
+    batch: list[T] = []
     size = 0
-    for number in numbers:
-        batch.append(number)
-        size += contents.tensors[number].size
-        if size >= _SCRATCH_BYTES or number == numbers[-1]:
+    for key in sizes:
+        batch.append(key)
+        size += sizes[key]
+        if size >= _SCRATCH_BYTES:
             yield batch
             batch, size = [], 0
+    if batch:
+        yield batch

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import json
+import math
 import struct
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ import torch
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.manifest import (
     DTYPES,
+    FULL_FILE,
     LARGEST_FILE,
     SPARSEST_LAYOUT,
     Attachment,
@@ -27,11 +30,10 @@ from stepsafe.storage.tensors.tree import DTYPE_NAMES, Flattened
 
 _WIDEST_ELEMENT = 16
 _LONGEST_NAME = 300
+_SMALLEST_SHARED = 4 << 10
 
 _ALIGNMENT = 64
 _HEADER_ALLOWANCE = 128
-# Leaves room for one header entry with the longest name and shape.
-_LARGEST_PART = LARGEST_FILE - (8 << 10)
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,13 @@ class Snapshot:
         frozen: Iterable[torch.Tensor] = (),
         views: Mapping[str, bytes] | None = None,
         layout: Layout | None = None,
+        replicated: Iterable[torch.Tensor] = (),
+        ranks: int = 1,
     ) -> Snapshot:
-        """`layout` is an earlier snapshot's. It is used again if it still fits, which is much quicker."""
+        """`layout` is an earlier snapshot's. It is used again if it still fits, which is much quicker.
+
+        Each of the `ranks` gets a share of the `replicated` tensors to write, and this snapshot holds the first.
+        """
         flat, attachments = Flattened(state), {}
         for path, data in (views or {}).items():
             if not is_view_path(path):
@@ -60,22 +67,56 @@ class Snapshot:
         declared = {(tensor.data_ptr(), tensor.nbytes) for tensor in frozen}
         numbered = enumerate(flat.tensors if declared else ())
         frozen_numbers = {number for number, tensor in numbered if (tensor.data_ptr(), tensor.nbytes) in declared}
-        signature = (flat.names, _geometry(flat.tensors), frozen_numbers)
+        same = set(map(id, replicated))
+        shared = [number for number, tensor in enumerate(flat.tensors) if id(tensor) in same] if same else []
+        signature = (flat.names, _geometry(flat.tensors), frozen_numbers, shared)
         if layout is None or layout.signature != signature:
-            layout = Layout(signature, TensorTable(flat.names, flat.tensors), frozen_numbers)
+            layout = Layout(signature, TensorTable(flat.names, flat.tensors), frozen_numbers, shared, ranks)
         return Snapshot(flat.tree, attachments, layout.table.sources(flat.tensors), layout)
+
+
+class Share(NamedTuple):
+    """Elements of a replicated tensor, in row-major order, that one rank writes."""
+
+    row: int
+    path: str
+    start: int
+    end: int
 
 
 class Layout:
     """Which tensors go into which data file. Frozen tensors get files of their own, so that saves can skip them."""
 
-    def __init__(self, signature: Any, table: TensorTable, frozen_numbers: set[int]) -> None:
+    def __init__(
+        self, signature: Any, table: TensorTable, frozen_numbers: set[int], replicated: Sequence[int], ranks: int
+    ) -> None:
         self.signature = signature
         self.table = table
         rows = range(len(table.rows))
         frozen = {row for row in rows if frozen_numbers.issuperset(table.users.get(row, [row]))}
-        self.frozen_files = _pack(table.rows, sorted(frozen))
-        self.live_files = _pack(table.rows, (row for row in rows if row not in frozen))
+        self.shares = _deal(table, [row for row in replicated if row not in frozen], ranks)
+        """What each rank after the first writes."""
+        own = [math.prod(row.shape) for row in table.rows]
+        for share in itertools.chain.from_iterable(self.shares):
+            own[share.row] = min(own[share.row], share.start)
+        self.frozen_files = _pack(table.rows, sorted(frozen), own)
+        self.live_files = _pack(table.rows, (row for row in rows if row not in frozen), own)
+
+
+def _deal(table: TensorTable, replicated: Sequence[int], ranks: int) -> list[list[Share]]:
+    """Lay the tensors end to end, and cut that into a stretch for each rank. Returns all but the first."""
+    uses = Counter(table.paths)  # the other ranks find a tensor by its path
+    rows = [row for row in replicated if uses[table.paths[row]] == 1 and table.rows[row].base is None]
+    rows = [row for row in rows if table.rows[row].size >= _SMALLEST_SHARED]
+    shares: list[list[Share]] = [[] for _ in range(ranks)]
+    stretch, before = -(-sum(table.rows[row].size for row in rows) // ranks), 0
+    for row in rows:
+        size, itemsize = table.rows[row].size, DTYPES[table.rows[row].dtype].itemsize
+        for rank in range(before // stretch, (before + size - 1) // stretch + 1):
+            start, end = (min(max(cut * stretch - before, 0), size) // itemsize for cut in (rank, rank + 1))
+            shares[rank] += [Share(row, table.paths[row], start, end)] * (start < end)
+        before += size
+    return shares[1:]
 
 
 def _geometry(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:
@@ -107,6 +148,7 @@ class TensorTable:
     """
 
     def __init__(self, names: Sequence[str], tensors: Sequence[torch.Tensor]) -> None:
+        self.paths = names
         self._taken = {"__metadata__"}  # safetensors reserves it
         self._spans: list[_Span] = []
         self.rows = [self._by_value(name, tensor) for name, tensor in zip(names, tensors, strict=True)]
@@ -202,11 +244,11 @@ class FilePlan:
         return FilePlan(header, parts, tensors, [len(header) + offset for offset in offsets], len(header) + end)
 
 
-def _pack(rows: Sequence[StoredTensor], indices: Iterable[int]) -> list[FilePlan]:
+def _pack(rows: Sequence[StoredTensor], indices: Iterable[int], own: Sequence[int]) -> list[FilePlan]:
     groups: list[list[tuple[int, Part]]] = []
     room = 0
     for index in indices:
-        for part in _parts(rows[index]):
+        for part in _parts(rows[index], own[index]):
             needed = part.size + len(_entry(part, LARGEST_FILE)) + 1
             if needed > room:
                 groups.append([])
@@ -216,16 +258,17 @@ def _pack(rows: Sequence[StoredTensor], indices: Iterable[int]) -> list[FilePlan
     return [FilePlan.of(group) for group in groups]
 
 
-def _parts(tensor: StoredTensor) -> Iterator[Part]:
-    if tensor.base is not None or tensor.size == 0:
+def _parts(tensor: StoredTensor, count: int) -> Iterator[Part]:
+    """Of its first `count` elements."""
+    itemsize = DTYPES[tensor.dtype].itemsize
+    if tensor.base is not None:
         return
-    if tensor.size <= _LARGEST_PART:
+    if 0 < count * itemsize == tensor.size <= FULL_FILE:
         yield Part(tensor.name, tensor.dtype, tensor.shape, 0, tensor.size)
         return
-    itemsize = DTYPES[tensor.dtype].itemsize
-    for start in range(0, tensor.size, _LARGEST_PART):
-        size = min(_LARGEST_PART, tensor.size - start)
-        yield Part(f"{tensor.name}[{start // itemsize}:]", tensor.dtype, (size // itemsize,), start // itemsize, size)
+    for start in range(0, count, FULL_FILE // itemsize):
+        length = min(FULL_FILE // itemsize, count - start)
+        yield Part(f"{tensor.name}[{start}:]", tensor.dtype, (length,), start, length * itemsize)
 
 
 def _entry(part: Part, offset: int) -> str:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from typing import NamedTuple, Protocol
 
 import torch
 
 from stepsafe.storage.errors import JobFailed
 from stepsafe.storage.format.manifest import (
-    LARGEST_FILE,
+    FULL_FILE,
     Contents,
     DataFile,
     Piece,
@@ -21,7 +22,7 @@ from stepsafe.storage.format.manifest import (
 )
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.stream import Stream
-from stepsafe.storage.tensors.buffers import Buffer, DeviceCopies, tensor_in
+from stepsafe.storage.tensors.buffers import Buffer, DeviceCopies, Place, tensor_in
 from stepsafe.storage.tensors.shards import merge_shards
 from stepsafe.storage.tensors.snapshot import FilePlan, Layout, Part, Snapshot
 
@@ -30,6 +31,18 @@ FROZEN_CHECK_EVERY = 25
 # Keeping an old file for less than this saves little, and makes every load read the rest of it.
 _LEAST_REUSED_BYTES = 256 << 10
 _LEAST_REUSED_FRACTION = 1 / 16
+
+
+class Deferral(Protocol):
+    """Tensors that may be copied after the save has returned. tasks/agent/overlap.py implements it."""
+
+    tensors: dict[str, torch.Tensor]
+
+    def start(self, copy: Callable[[dict[str, torch.Tensor]], None]) -> Future[str | None]:
+        """Call `copy` on another thread. The result says why the save is void, if it is."""
+
+
+Defer = Callable[[Mapping[str, torch.Tensor]], Deferral]
 
 
 class Placed(NamedTuple):
@@ -52,12 +65,12 @@ class _Slot:
     frozen: bool
     split: bool
     """Whether it holds only a part of some tensor."""
-    windows: list[torch.Tensor] = field(init=False)
+    places: list[Place] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.windows = [
-            tensor_in(self.buffer.bytes, part.dtype, offset, part.size).view(part.shape)
-            for part, offset in zip(self.plan.parts, self.plan.offsets, strict=True)
+        self.places = [
+            Place(number, part, tensor_in(self.buffer.bytes, part.dtype, offset, part.size).view(part.shape))
+            for number, part, offset in zip(self.plan.tensors, self.plan.parts, self.plan.offsets, strict=True)
         ]
 
 
@@ -85,7 +98,7 @@ class Stager:
     def __init__(self, stream: Stream, max_staging_bytes: int | None = None) -> None:
         self.layout: Layout | None = None
         self._files = _DataFiles(stream)
-        self._most_buffers = sys.maxsize if max_staging_bytes is None else max_staging_bytes // LARGEST_FILE
+        self._most_buffers = sys.maxsize if max_staging_bytes is None else max_staging_bytes // FULL_FILE
         self._buffers: list[Buffer] = []
         self._slots: list[_Slot] = []
         self._saves = 0
@@ -96,11 +109,11 @@ class Stager:
             if any(snapshot.sources[index].is_cuda for index in slot.plan.tensors):
                 slot.buffer.pin()
 
-    def start(self, snapshot: Snapshot, prefix: str, final: bool = False) -> Copy:
-        """Return once the caller may change its tensors again. The files' names will start with `prefix`."""
+    def start(self, snapshot: Snapshot, prefix: str, final: bool = False, defer: Defer | None = None) -> Copy:
+        """Return once all is copied that `defer` has not taken. The files' names will start with `prefix`."""
         check_frozen = final or self._saves % FROZEN_CHECK_EVERY == 0
         self._saves += 1
-        return Copy(snapshot, self._slots_for(snapshot.layout), self._files, prefix, check_frozen)
+        return Copy(snapshot, self._slots_for(snapshot.layout), self._files, prefix, check_frozen, defer)
 
     def close(self) -> None:
         self._files.threads.shutdown(cancel_futures=True)
@@ -127,7 +140,13 @@ class Copy:
     """A snapshot's bytes in staging memory. It keeps none of the caller's tensors."""
 
     def __init__(
-        self, snapshot: Snapshot, slots: list[_Slot], files: _DataFiles, prefix: str, check_frozen: bool
+        self,
+        snapshot: Snapshot,
+        slots: list[_Slot],
+        files: _DataFiles,
+        prefix: str,
+        check_frozen: bool,
+        defer: Defer | None,
     ) -> None:
         self._tree, self._attachments, self._layout = snapshot.tree, snapshot.attachments, snapshot.layout
         self._files = files
@@ -136,13 +155,30 @@ class Copy:
         self._filled: dict[Buffer, tuple[_Slot, str]] = {}
         self._busy: dict[Buffer, Future[_WrittenFile]] = {}
         self._writes: list[Future[_WrittenFile]] = []
+        self._late_cpu_seconds = 0.0
+        needed: dict[str, _Slot] = {}
+        for number, slot in enumerate(slots):
+            if slot.frozen and not check_frozen and all(part in files.previous for part in slot.plan.parts):
+                self._placed.update({part: files.previous[part] for part in slot.plan.parts})
+            else:
+                needed[f"{prefix}-{number:04d}.safetensors"] = slot
+        offered = self._deferrable(list(needed.values())) if defer else {}
+        deferral = defer({name: snapshot.sources[number] for name, number in offered.items()}) if defer else None
+        late = {offered[name] for name in deferral.tensors} if deferral else set()
         with torch.no_grad():
-            for number, slot in enumerate(slots):
-                if slot.frozen and not check_frozen and all(part in files.previous for part in slot.plan.parts):
-                    self._placed.update({part: files.previous[part] for part in slot.plan.parts})
-                else:
-                    self._fill(slot, f"{prefix}-{number:04d}.safetensors")
+            for name, slot in needed.items():
+                self._fill(slot, name, [each for each in slot.places if each.number not in late])
         self._device.finish()
+        self._late = deferral.start(partial(self._fill_late, list(needed.values()), offered)) if deferral else None
+
+    def why_void(self) -> str | None:
+        """Wait for what is copied late. Returns why the copy must not be written, if it must not."""
+        return self._late.result() if self._late else None
+
+    def abandon(self) -> None:
+        """In place of `write`. The buffers are free once it returns."""
+        self._device.wait()
+        wait(self._writes)
 
     def write(self) -> Written:
         """Hash the copy, write what the previous save does not hold, and return once that is durable."""
@@ -157,15 +193,31 @@ class Copy:
         for each in written:
             self._placed.update(each.placed)
         self._files.previous = self._placed
-        return Written(self._contents(), size, sum(each.cpu_seconds for each in written), self._device.stall_seconds())
+        cpu_seconds = self._late_cpu_seconds + sum(each.cpu_seconds for each in written)
+        return Written(self._contents(), size, cpu_seconds, self._device.stall_seconds())
 
-    def _fill(self, slot: _Slot, name: str) -> None:
+    def _deferrable(self, slots: list[_Slot]) -> dict[str, int]:
+        """Tensors' numbers by name. None if buffers take turns, since the loop would then wait for the store."""
+        if len({slot.buffer for slot in slots}) < len(slots):
+            return {}
+        rows = self._layout.table.rows
+        return {rows[number].name: number for slot in slots for number in slot.plan.tensors}
+
+    def _fill_late(self, slots: list[_Slot], numbers: dict[str, int], tensors: dict[str, torch.Tensor]) -> None:
+        began, sources = time.thread_time(), {numbers[name]: tensor for name, tensor in tensors.items()}
+        device = DeviceCopies(sources)
+        for slot in slots:
+            device.fill(slot.buffer, [each for each in slot.places if each.number in sources], slot.split)
+        device.wait()
+        self._late_cpu_seconds = time.thread_time() - began
+
+    def _fill(self, slot: _Slot, name: str, places: list[Place]) -> None:
         # Writers compete with the copy for cores and memory, so they start early only to free a buffer.
         if slot.buffer in self._filled:
             self._start_writes()
         if slot.buffer in self._busy:
             self._busy.pop(slot.buffer).result()
-        self._device.fill(slot.buffer, slot.windows, slot.plan, slot.split)
+        self._device.fill(slot.buffer, places, slot.split)
         self._filled[slot.buffer] = slot, name
 
     def _start_writes(self) -> None:

@@ -223,6 +223,16 @@ def only_keys(tree: Any, keys: Sequence[Any]) -> Any:
     return {"dict": [[key, item] for key, item in (pairs.items() if type(pairs) is dict else pairs) if key in keys]}
 
 
+def without_path(tree: Any, path: Sequence[Any]) -> Any:
+    """The tree of nested dicts, less the value at these keys if there is one."""
+    if not (isinstance(tree, dict) and "dict" in tree):
+        return tree
+    pairs = tree["dict"].items() if type(tree["dict"]) is dict else tree["dict"]
+    if len(path) == 1:
+        return {"dict": [[key, item] for key, item in pairs if key != path[0]]}
+    return {"dict": [[key, without_path(item, path[1:]) if key == path[0] else item] for key, item in pairs]}
+
+
 class Decoder:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors

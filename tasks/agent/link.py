@@ -39,8 +39,7 @@ class Link:
         try:
             if (pid := os.getpid()) not in self._wires:  # a forked rank needs a line of its own
                 self._wires[pid] = Wire.to(self._address)
-            self._wires[pid].send({"what": what, **fields})
-            reply = self._wires[pid].receive()
+            reply = self._wires[pid].ask({"what": what, **fields})
         except OSError:
             reply = {"error": {"type": "AttemptFailed", "message": "the process that saves has died", "fields": {}}}
         if "error" in reply:

@@ -25,6 +25,7 @@ from .link import Link, flush_output, handles_sigusr1, rank_and_count
 from .loaders import held, hooks
 from .loaders.cursors import Cursor
 from .loaders.passes import Pass, WayBack, describe
+from .overlap import Deferral, Overlap
 from .patching import unknown_version, untried_version
 from .shared import SharedMemory
 from .state import variables
@@ -78,6 +79,7 @@ class Phase:
         self._settings: dict[tuple[str, str], Any] = {}
         self._boundaries = self._saves = 0
         self._opening: Message | None = None
+        self._overlap = Overlap(chosen=False)
         self._release_signals: Callable[[], object] = lambda: None
         self._is_open = self._wants_checksums = False
 
@@ -97,6 +99,7 @@ class Phase:
         handlers = [os.getpid()] if handles_sigusr1() else []
         reply = self.link.ask("open", rank=rank, described=described | about, sigusr1_pids=handlers)
         self.step, self._wants_checksums, self._is_open = reply["step"], True, True
+        self._overlap = Overlap(reply["overlap"])
         self._release_signals = self.link.catch_signals(takes_sigterm or self.link.owns_process)
         if FILE in reply:
             self._tensors = SharedMemory(reply[FILE]).tensors(reply["slots"])
@@ -115,6 +118,7 @@ class Phase:
     def close(self) -> None:
         """Call however the phase has ended."""
         self._release_signals()
+        self._overlap.close()
         if self._is_open:
             self._is_open, Phase.awaiting_first_save = False, None
             self.link.ask("close", signalled=self.link.signalled)
@@ -132,7 +136,7 @@ class Phase:
             if variables.is_setting(value)
         }
         del scopes
-        self._opening = self._capture(view, opening=True, ended=False)
+        self._opening, _ = self._capture(view, opening=True, ended=False)
         if self._is_open:
             witness.log.forget()
             witness.checksums(wanted=False)
@@ -140,6 +144,7 @@ class Phase:
 
     def boundary(self, steps: int, view: Callable[[], View], ended: bool = False) -> str | None:
         """Report the steps since the last boundary, and save if the keeper says so. Returns a reason to pause."""
+        waited = self._overlap.settle()
         self.step += steps
         self._boundaries += 1
         held.forget_dropped()
@@ -154,10 +159,11 @@ class Phase:
             logged=witness.log.end_step(self.step),
             metrics=witness.log.glimpse(),
             signalled=self.link.signalled,
+            waited=waited,
         )
         self._wants_checksums = reply["checksums"]
         if reply["save"]:
-            self._hand_in(self._capture(view(), opening=False, ended=ended))
+            self._hand_in(*self._capture(view(), opening=False, ended=ended, overlapped=reply["overlap"]))
         elif self._boundaries == 1 and not ended:
             self._look_over(view())
         return reply["pause"]  # type: ignore[no-any-return]
@@ -181,7 +187,10 @@ class Phase:
                     "batches. Leave that option out."
                 )
 
-    def _capture(self, view: View, opening: bool, ended: bool) -> Message:
+    def _capture(
+        self, view: View, opening: bool, ended: bool, overlapped: bool = False
+    ) -> tuple[Message, Deferral | None]:
+        """Copies the state for the keeper, apart from what the deferral holds."""
         began = time.perf_counter()
         self._saves += 1
         thorough = ended or self._saves % THOROUGH_EVERY == 0
@@ -202,7 +211,10 @@ class Phase:
         tensors = snapshot.tensors | as_tensors(document)
         flush_output()
         self.link.ask("free")
-        where = _handover.fill(tensors, snapshot.may_be_frozen, thorough)
+        where, changed = _handover.place(tensors, snapshot.may_be_frozen, thorough)
+        deferral = self._overlap.defer(changed) if overlapped else None
+        late = deferral.tensors if deferral else {}
+        _handover.copy({name: tensor for name, tensor in changed.items() if name not in late})
         for name in _handover.missed:
             self.link.warn(
                 f"{name} seemed frozen, but a few of its values were changed through `.data`. From now on it is saved "
@@ -214,7 +226,7 @@ class Phase:
             "trainable": snapshot.trainable,
             "sharded": bool(snapshot.sharded),
         }
-        return where | described | {"blocked": time.perf_counter() - began}
+        return where | described | {"blocked": time.perf_counter() - began}, deferral if late else None
 
     def _without_free_settings(self, view: View) -> Scopes:
         absent = object()
@@ -227,12 +239,16 @@ class Phase:
             for scope, names in _scopes(view).items()
         }
 
-    def _hand_in(self, state: Message) -> None:
+    def _hand_in(self, state: Message, deferral: Deferral | None = None) -> None:
         if state.pop("sharded"):
             self.link.refuse(SHARDED)
         is_opening, self._opening = state is self._opening, None
         rows = [] if is_opening else witness.log.take()
-        self.link.ask("state", boundary=self._boundaries, step=self.step, rows=rows, **state)
+        state |= {"boundary": self._boundaries, "step": self.step, "rows": rows}
+        if deferral:
+            deferral.start(_handover.copy, then=lambda void: self.link.ask("state", void=void, **state))
+        else:
+            self.link.ask("state", void=None, **state)
         if is_opening:
             Phase.awaiting_first_save = self.link
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import socket
 import struct
+import threading
 from typing import Any
 
 Message = dict[str, Any]
@@ -24,6 +25,7 @@ _LENGTH = struct.Struct("<Q")
 class Wire:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
+        self._turn = threading.Lock()
 
     @staticmethod
     def to(address: str) -> Wire:
@@ -35,6 +37,12 @@ class Wire:
             connection.close()
             raise
         return Wire(connection)
+
+    def ask(self, message: Message) -> Message:
+        """Send, and wait for the reply. Threads take turns."""
+        with self._turn:
+            self.send(message)
+            return self.receive()
 
     def send(self, message: Message) -> None:
         body = json.dumps(message).encode()

@@ -199,10 +199,11 @@ class BatchGenerator:
     def generate(self, assignment: Assignment) -> dict[str, Any]:
         """Returns the batch's index rows, its number of steps, and how many of those were new."""
         self.attempt.ensure_newest()
+        default = Cadence(every_steps=1) if self.spec.keep_steps else Cadence.whenever_free()
         checkpointer = Checkpointer(
             self.job,
             assignment.batch.stream,
-            cadence=self.spec.checkpoint.options().cadence(default=Cadence(every_steps=1)),
+            cadence=self.spec.checkpoint.options().cadence(default),
             stop=Stopper(assignment.limits),
             attempt=lambda: nullcontext(self.attempt),  # it outlasts the batch
         )

@@ -91,10 +91,11 @@ def _choose(checkpoints: CheckpointStore, step: int | None) -> CheckpointId:
 
 def _exported(checkpoints: CheckpointStore, entry: CheckpointId, folder: Path) -> dict[str, Any]:
     """Export the checkpoint to the folder unless its last file is there, and return the checkpoint's metadata."""
-    from stepsafe.tasks.transfer.export import LORA_FILE, Choice, weights_at, write_export
+    from stepsafe.tasks.transfer.export import LORA_FILE, write_export
+    from stepsafe.tasks.transfer.weights import Choice, with_weights_at
 
     if not any((folder / name).exists() for name in ("model_index.json", LORA_FILE)):
-        write_export(weights_at(checkpoints, entry, Choice()), str(folder), {"format": "pt"})
+        with_weights_at(checkpoints, entry, Choice(), lambda each: write_export(each, str(folder), {"format": "pt"}))
     return checkpoints.manifest(entry).metadata
 
 

@@ -82,7 +82,7 @@ class Keeper:
         """The ranks that have a handler of their own for SIGUSR1."""
         self._job, self._files = job, files
         self._stopper, self._views = _ProgramStopper(options.limits), TrainingViews(job, options.trackers)
-        saving = options.saving
+        saving, self._overlap = options.saving, options.saving.overlap
         self._checkpointer = checkpointer = Checkpointer(
             job,
             cadence=saving.cadence(default=Cadence(overhead=DEFAULT_OVERHEAD)),
@@ -205,7 +205,7 @@ class Keeper:
             phase.joined.add(rank.number)
             if phase.loaded is None:
                 phase.training.add(rank.number)
-            reply = {"step": phase.first_step, "skips": self._exactness.skips_batches}
+            reply = {"step": phase.first_step, "skips": self._exactness.skips_batches, "overlap": self._overlap}
             return reply | (phase.loaded.for_rank(rank.number) if phase.loaded else {})
 
     def _open(self, now: ProgramMetadata) -> OpenPhase:
@@ -260,9 +260,13 @@ class Keeper:
     def _decide(self, phase: OpenPhase, message: Message) -> Message:
         phase.step, steps, ended = message["step"], message["steps"], message["ended"]
         wanted = self._scores.want_save(phase.step, message["logged"], steps) or not phase.has_saved
-        due, reason = self._checkpointer.decide(phase.step, steps, wanted, ended, handed_in=self._saver.writing)
+        self._checkpointer.count_wait(message["waited"])
+        due, reason, may_overlap = self._checkpointer.decide(
+            phase.step, steps, wanted, ended, beside=self._saver.writing
+        )
         phase.has_saved, phase.since_save = True, 0 if due else phase.since_save + 1
-        return {"save": due or ended, "pause": reason, "checksums": phase.since_save < CHECKED_STEPS}
+        checksums = phase.since_save < CHECKED_STEPS
+        return {"save": due or ended, "overlap": may_overlap, "pause": reason, "checksums": checksums}
 
     def _on_state(self, rank: _Rank, message: Message) -> None:
         phase = rank.open_phase

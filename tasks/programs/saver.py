@@ -53,8 +53,11 @@ class Saver:
     def _save(self, parts: list[Part], described: ProgramMetadata, done: Future[None]) -> None:
         try:
             message = parts[0].message
-            state, frozen = self._assembler.assemble(parts)
             rows = merge_ranks([part.message["rows"] for part in parts])
+            if reason := next(filter(None, (part.message["void"] for part in parts)), None):
+                self._checkpointer.void(reason, rows)
+                return
+            state, frozen = self._assembler.assemble(parts)
             metadata = {
                 "program": asdict(replace(described, ended=message["ended"])),
                 "trainable": message["trainable"],

@@ -28,7 +28,8 @@ from stepsafe.tasks.recipes.fit import (
 from stepsafe.tasks.recipes.images import FOLDER_RULES, MODES, ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import DiffusionParameters
 from stepsafe.tasks.training.run import Run
-from stepsafe.tasks.transfer.export import newest_weights, unet_from
+from stepsafe.tasks.transfer.export import unet_from
+from stepsafe.tasks.transfer.weights import newest_weights
 
 _NEW_UNET = {"sample_size": 64, "block_out_channels": [128, 256, 256, 256]}
 _SAMPLES_AT_ONCE = 32

@@ -16,7 +16,7 @@ from stepsafe.storage.job import Job
 from stepsafe.tasks.recipes.images import ImageFolder
 from stepsafe.tasks.specs.train import RecipeParameters
 from stepsafe.tasks.training.run import Run
-from stepsafe.tasks.transfer.export import DTYPES
+from stepsafe.tasks.transfer.weights import DTYPES
 
 _FINAL_GRID = "outputs/samples.png"
 Loss = Callable[[torch.nn.Module, dict[str, Any]], torch.Tensor]

@@ -32,7 +32,7 @@ from stepsafe.tasks.recipes.fit import (
 from stepsafe.tasks.recipes.images import FOLDER_RULES, ImageFiles, ImageFolder
 from stepsafe.tasks.specs.train import LoraParameters
 from stepsafe.tasks.training.run import Run
-from stepsafe.tasks.transfer.export import DTYPES, newest_weights
+from stepsafe.tasks.transfer.weights import DTYPES, newest_weights
 
 Embeddings = dict[str, torch.Tensor]
 """A prompt's embeddings, by the names of the pipeline's arguments."""

@@ -176,7 +176,9 @@ class Recording:
         if self._unreported:
             self._unreported = False
             capture = functools.partial(self._capture, step, latents, inexact)
-            self._journal.checkpointer.step_done(step, capture, wanted=self._is_last)
+            self._journal.checkpointer.step_done(
+                step, capture, wanted=self._is_last, beside=self._journal.state_in_flight
+            )
 
     def save(self, step: int, latents: Latents, inexact: bool) -> None:
         """Save the whole steps that are not stored yet."""

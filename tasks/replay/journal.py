@@ -81,6 +81,12 @@ class Journal:
     def is_empty(self) -> bool:
         return self._length == 0
 
+    @property
+    def state_in_flight(self) -> Future[CheckpointId] | None:
+        """The save of the models' state, if it has not landed yet."""
+        save = self._state_writer.in_flight if self._state_writer else None
+        return save if save and not save.done() else None
+
     def read_all(self) -> Generator[Checkpoint, None, None]:
         """Oldest first, up to the first damaged one."""
         entries = list(self._entries)

@@ -37,7 +37,7 @@ def resumable(
     url: str,
     *,
     max_steps: int | None = None,
-    every_steps: int = 1,
+    every_steps: int | None = None,
     denoisers: Sequence[str] = (),
     storage_options: Mapping[str, Any] | None = None,
     store_patience: float | str = Liveness.store_patience,
@@ -49,6 +49,7 @@ def resumable(
     The output is the plain call's, bit for bit. A finished call, repeated, does no denoising; one with other
     arguments or another model raises `JobChanged`. Text encoding, decoding and callbacks run again each time.
 
+    The newest step is saved whenever the last save has landed. With `every_steps`, steps wait for the store instead.
     `max_steps` raises `Paused` after that many new steps, as SIGTERM and Ctrl-C do after the current one.
     `denoisers` names components that run at every step but are not called unet, transformer, controlnet, prior or
     decoder. While the store is down the steps go on, and after `store_patience` it raises `StoreUnavailable`.
@@ -74,7 +75,8 @@ def resumable(
                 quiet = Controls(on_step=lambda _: None, on_resume=lambda _: None, on_overflow=partial(_warn, job))
                 return Loop(pipeline, parts, Journal(Checkpointer(job)), quiet).run(args, kwargs)
         stop, attempt = Stopper(Limits(max_steps)), partial(Attempt.begin, job)
-        with Journal.claim(Checkpointer(job, cadence=Cadence(every_steps), stop=stop, attempt=attempt)) as journal:
+        cadence = Cadence(every_steps) if every_steps else Cadence.whenever_free()
+        with Journal.claim(Checkpointer(job, cadence=cadence, stop=stop, attempt=attempt)) as journal:
             loop = Loop(pipeline, parts, journal, _controls(job))
             output = loop.run(args, kwargs)
             loop.finish()

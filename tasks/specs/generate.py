@@ -102,7 +102,7 @@ class Quantization(Spec):
 
 
 class GenerateCheckpoints(CheckpointSpec):
-    """How often to save. With no interval given, after every step."""
+    """How often to save. With no interval given, the newest step is saved whenever the last save has landed."""
 
 
 class GenerateResources(ResourcesSpec):

@@ -162,15 +162,18 @@ class TrainCheckpoints(CheckpointSpec):
         gt=0,
         description="The most memory that a save may take, such as 4GB. A larger state blocks for longer.",
     )
+    overlap: bool | None = Field(
+        default=None,
+        description="Copy the state beside the next forward and backward pass. Default: on a CPU, and not on a GPU.",
+    )
     mirror: Location | None = Field(
         default=None, description="Also copy the job here: a folder, a URL or hf://org/repo."
     )
 
     def options(self) -> Saving:
         retention = Retention.of(self.keep_last, self.keep_every, self.model_dump()["keep_best"])
-        return replace(
-            super().options(), retention=retention, max_staging_bytes=self.max_staging_bytes, mirror=self.mirror
-        )
+        copies = self.model_dump(include={"max_staging_bytes", "overlap", "mirror"})
+        return replace(super().options(), retention=retention, **copies)
 
 
 class TrainResources(ResourcesSpec):

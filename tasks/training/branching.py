@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from typing import Any, NamedTuple
 
-from stepsafe.storage import Checkpoint, CheckpointStore
+from stepsafe.storage import CheckpointStore
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.collector import pinned
+from stepsafe.storage.copying import without
 from stepsafe.storage.errors import BadInput, Paused, suggestion
 from stepsafe.storage.format.history import CheckpointId
+from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.metric_log import Row
 from stepsafe.storage.status import CHECKSUMS, committed_steps, read_attempts
@@ -20,9 +23,6 @@ from stepsafe.tasks.specs.job_file import apply_override, validate
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob
 from stepsafe.tasks.training.metrics import Trackers
 from stepsafe.tasks.training.resume import RANKS, RunMetadata
-
-# The copy streams through this much memory, beside the state itself.
-_STAGING_BYTES = 128 << 20
 
 
 class Fork(NamedTuple):
@@ -45,35 +45,46 @@ def fork(source: Job, step: int | None, target: Job, overrides: Sequence[str] = 
             raise BadInput(
                 f"There is a job at {target.url} already. Choose another name, or remove it with `stepsafe rm`."
             )
-    checkpoint, rows = _read(checkpoints, step)
-    described = RunMetadata.of(checkpoint.metadata)
-    for name in reset:
-        if name not in described.kinds:
-            known = ", ".join(described.kinds)
-            raise BadInput(
-                f'--reset: {source.url} tracks no "{name}".{suggestion(name, described.kinds)} It has: {known}.'
-            )
-    state = {name: value for name, value in checkpoint.state.items() if name not in reset}
-    for own in state.get(RANKS, {}).values():
-        for name in reset:
-            own.pop(name, None)
-    described = replace(described, forked=True, reset=sorted({*described.reset, *reset}))
-
-    if earlier is not None:  # a fork that was killed before its commit
-        target.discard(earlier)
-    lineage = request | {"step": checkpoint.step}
-    target.identify("train", definition, lambda: identity.resolved | {"forked_from": lineage})
-    _commit(target, replace(checkpoint, state=state, metadata=checkpoint.metadata | {"run": asdict(described)}), rows)
-    return Fork(target, checkpoint.step, definition)
+    with _verified(checkpoints, step) as (_, manifest, rows):
+        manifest = _as_forked(manifest, reset, source)
+        if earlier is not None:  # a fork that was killed before its commit
+            target.discard(earlier)
+        lineage = request | {"step": manifest.step}
+        target.identify("train", definition, lambda: identity.resolved | {"forked_from": lineage})
+        with Attempt.begin(target, details={"forked_at": manifest.step}) as attempt:
+            with CheckpointStore(target).writer() as writer:
+                writer.continue_from(None)
+                writer.save_copy(checkpoints.stream(), manifest, rows)
+            _conclude(target, attempt, manifest.step, rows)
+    return Fork(target, manifest.step, definition)
 
 
 def rewind(job: Job, step: int) -> None:
     """Commit that step again as the newest. Later checkpoints and their metrics leave the history."""
     if job.require().kind != "command":
         _training_job(job)
-    checkpoint, rows = _read(CheckpointStore(job), step)
-    job.records.delete(CHECKSUMS)  # what follows may now be meant to differ
-    _commit(job, checkpoint, rows, in_place=True)
+    checkpoints = CheckpointStore(job)
+    with _verified(checkpoints, step) as (entry, manifest, rows):
+        job.records.delete(CHECKSUMS)  # what follows may now be meant to differ
+        with Attempt.begin(job, details={"rewound_to": step}) as attempt:
+            with checkpoints.writer() as writer:
+                writer.continue_from(entry)
+                writer.save_copy(checkpoints.stream(), replace(manifest, contents=without(manifest.contents, ())))
+            _conclude(job, attempt, step, rows)
+
+
+def _as_forked(manifest: Manifest, reset: Sequence[str], source: Job) -> Manifest:
+    described = RunMetadata.of(manifest.metadata)
+    for name in reset:
+        if name not in described.kinds:
+            known = ", ".join(described.kinds)
+            raise BadInput(
+                f'--reset: {source.url} tracks no "{name}".{suggestion(name, described.kinds)} It has: {known}.'
+            )
+    holders = [(), *((RANKS, rank) for rank in range(described.conditions.get("world size", 1)))]
+    contents = without(manifest.contents, [(*holder, name) for holder in holders for name in reset])
+    described = replace(described, forked=True, reset=sorted({*described.reset, *reset}))
+    return replace(manifest, contents=contents, metadata=manifest.metadata | {"run": asdict(described)})
 
 
 def _training_job(job: Job) -> Identity:
@@ -102,25 +113,19 @@ def _committed_fork(target: Job, request: dict[str, Any], step: int | None, pare
     return history[0] if step in (None, history[0].step) else None
 
 
-def _read(checkpoints: CheckpointStore, step: int | None) -> tuple[Checkpoint, list[Row]]:
-    def read(entry: CheckpointId) -> tuple[Checkpoint, list[Row]]:
-        with pinned(checkpoints.stream(), entry):
-            return checkpoints.read(entry), checkpoints.log(entry)
+@contextmanager
+def _verified(checkpoints: CheckpointStore, step: int | None) -> Iterator[tuple[CheckpointId, Manifest, list[Row]]]:
+    """That step, or the newest that is whole, with its metrics. It stays pinned inside the block."""
+    stream = checkpoints.stream()
+    with ExitStack() as pins:
 
-    if (found := checkpoints.stream().newest(read, step)) is None:
-        raise BadInput(f"{checkpoints.url} has no checkpoint yet.")
-    return found
+        def read(entry: CheckpointId) -> tuple[CheckpointId, Manifest, list[Row]]:
+            pins.enter_context(pinned(stream, entry))
+            return entry, stream.verify(entry), checkpoints.log(entry)
 
-
-def _commit(job: Job, checkpoint: Checkpoint, rows: list[Row], in_place: bool = False) -> None:
-    with Attempt.begin(job, details={"rewound_to" if in_place else "forked_at": checkpoint.step}) as attempt:
-        with CheckpointStore(job).writer(max_staging_bytes=_STAGING_BYTES) as writer:
-            writer.continue_from(checkpoint.entry if in_place else None)
-            log = [] if in_place else rows
-            writer.save(
-                checkpoint.step, checkpoint.state, metrics=checkpoint.metrics, metadata=checkpoint.metadata, log=log
-            )
-        _conclude(job, attempt, checkpoint.step, rows)
+        if (found := stream.newest(read, step)) is None:
+            raise BadInput(f"{checkpoints.url} has no checkpoint yet.")
+        yield found
 
 
 def _conclude(job: Job, attempt: Attempt, step: int, rows: list[Row]) -> None:

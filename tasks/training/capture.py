@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.metric_log import Row
 from stepsafe.storage.ranks import Ranks
 from stepsafe.storage.store import Captured
+from stepsafe.tasks.agent.overlap import Deferral, Overlap
 from stepsafe.tasks.agent.packing import pack
 from stepsafe.tasks.training.data import Feed
 from stepsafe.tasks.training.extras import EXTRAS
@@ -23,7 +25,7 @@ from stepsafe.tasks.training.members import OptimizerMember
 from stepsafe.tasks.training.metrics import MetricLog, Scores, merge_ranks
 from stepsafe.tasks.training.rank_state import RankState
 from stepsafe.tasks.training.resume import DATA, PARAMETERS, ResumePoint, RunMetadata
-from stepsafe.tasks.training.tracked import Tracked, non_finite_weights
+from stepsafe.tasks.training.tracked import Tracked, non_finite, trained_arrays
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +42,13 @@ class Capturer:
         tracked: Tracked,
         retention: Retention,
         user_metadata: dict[str, Any],
+        overlap: Overlap,
     ) -> None:
         self.log = MetricLog()
         self.views: dict[str, bytes] = {}
         """The files published since the last checkpoint."""
         self._checkpointer, self._ranks, self._tracked = checkpointer, ranks, tracked
-        self._retention, self._user_metadata = retention, user_metadata
+        self._retention, self._user_metadata, self._overlap = retention, user_metadata, overlap
         self._rank_state = RankState(ranks)
         self._warned: set[str] = set()
 
@@ -58,10 +61,10 @@ class Capturer:
         self._trainable: dict[str, dict[str, None]] = {name: dict.fromkeys(keys) for name, keys in earlier.items()}
         self._parameters: Any = None
         self._optimizers = [optimizer.value for optimizer in self._tracked.leaves(OptimizerMember)]
-        self._rehearsed: list[tuple[bool, int]] | None = None
+        self._tried_out: list[tuple[bool, int]] | None = None
         state, weights = self._state()
         self._describe(weights)
-        self._checkpointer.prepare(Captured(state, frozen=self._tracked.frozen_in(state)))
+        self._checkpointer.prepare(self._trial(state))
 
     def check(self, step: int) -> None:
         """Call after each step, so that what would spoil the next save is found now.
@@ -69,16 +72,17 @@ class Capturer:
         If any rank logged NaN or infinity, the weights are looked at. After the first step, and when an optimizer has
         made its moments or gained a group, a save is tried out.
         """
+        self._checkpointer.count_wait(self._overlap.settle())
         alarmed, self.log.saw_non_finite = self.log.saw_non_finite, False
         optimizers = [(bool(optimizer.state), len(optimizer.param_groups)) for optimizer in self._optimizers]
-        alarm, grown = self._ranks.highest([int(alarmed), int(optimizers != self._rehearsed)])
+        alarm, grown = self._ranks.highest([int(alarmed), int(optimizers != self._tried_out)])
         if alarm:
-            weights = self._tracked.extras.weights()
-            self._refuse_non_finite(step, self._ranks.each(lambda: non_finite_weights(weights, self._tracked.state)))
+            arrays = partial(trained_arrays, self._tracked.extras.weights(), self._tracked.state)
+            self._refuse_non_finite(step, self._ranks.each(lambda: non_finite(arrays())))
         if grown:
-            self._rehearsed = optimizers
+            self._tried_out = optimizers
             state, _ = self._state()
-            self._ranks.each(lambda: self._checkpointer.writer.prepare(state, self._tracked.frozen_in(state)))
+            self._ranks.each(lambda: self._checkpointer.writer.allocate(self._trial(state)))
             self._warn_of(self._ranks.each(lambda: _out_of_reach(state)))
 
     def wants_save(self, step: int) -> bool:
@@ -90,24 +94,43 @@ class Capturer:
         """While the store is down, published files wait in memory. Past this, the loop waits for the store."""
         return sum(map(len, self.views.values())) > _MOST_UNSAVED_VIEW_BYTES
 
-    def capture(self, step: int) -> Captured:
+    def capture(self, step: int, overlapped: bool = False) -> Captured:
+        self._checkpointer.count_wait(self._overlap.settle())
         state, weights = self._state()
         frozen, metadata = self._tracked.frozen_in(state), self._user_metadata | self._describe(weights)
         compared = state | {PARAMETERS: tuple(self._described["parameters"].items())}
+        arrays = trained_arrays(weights, lambda: {name: state[name] for name in self._tracked.members})
+        unchecked = arrays if overlapped and self._overlap.is_rehearsed else {}
 
         def contribution() -> tuple[list[str], list[Row], dict[str, str], str]:
-            broken = non_finite_weights(weights, lambda: {name: state[name] for name in self._tracked.members})
+            broken = [] if unchecked else non_finite(arrays)
             return broken, self.log.take(), _out_of_reach(state), self._rank_state.summarize(compared, frozen)
 
         broken, logged, out_of_reach, checksums = zip(*self._ranks.each(contribution), strict=True)
         self._refuse_non_finite(step, broken)
         self._warn_of(out_of_reach)
-        state |= self._rank_state.patches(compared, checksums)
+        patches, replicated = self._rank_state.patches(compared, checksums), self._rank_state.replicated(state)
+        state |= patches
         if self._feed is not None:
             state[DATA] = self._feed.state()
         rows = merge_ranks(logged)
         views, self.views = self.views, {}
-        return Captured(state, self._scores.of(step, rows), metadata, rows, frozen, views)
+        defer = partial(self._defer, unchecked) if overlapped else None
+        scores = self._scores.of(step, rows)
+        return Captured(state, scores, metadata, rows, frozen, views, replicated=replicated, defer=defer)
+
+    def _defer(self, unchecked: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Deferral:
+        """Weights that are copied late are checked late. NaN voids the save, and the next one then refuses it."""
+        deferral = self._overlap.defer(tensors)
+        guarded = {tensor.untyped_storage() for tensor in deferral.marked.values()} if unchecked else set()
+        late = {name: each for name, each in unchecked.items() if torch.is_tensor(each)}
+        late = {name: each for name, each in late.items() if each.untyped_storage() in guarded}
+        broken = non_finite({name: each for name, each in unchecked.items() if name not in late})
+        deferral.objection = lambda: next((f"{name} is not finite" for name in broken or non_finite(late)), None)
+        return deferral
+
+    def _trial(self, state: dict[str, Any]) -> Captured:
+        return Captured(state, frozen=self._tracked.frozen_in(state), replicated=self._rank_state.replicated(state))
 
     def _state(self) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
         """The state with its extras, and every weight by name."""

@@ -33,6 +33,7 @@ class RankState:
         self._ranks = ranks
         self._frozen: dict[tuple[int, int], Any] = {}
         self._summary: Any = None
+        self._differing: set[tuple[Any, ...]] = set()
 
     def summarize(self, state: Mapping[str, Any], frozen: Iterable[torch.Tensor]) -> str:
         """A checksum of this rank's state, apart from its shards. Frozen tensors are read only once."""
@@ -45,6 +46,7 @@ class RankState:
 
     def patches(self, state: Mapping[str, Any], checksums: Iterable[str]) -> dict[str, Patch]:
         """The keys to add to this rank's state. Every rank calls it, with what `summarize` returned on each."""
+        self._differing = set()
         if len(set(checksums)) == 1:
             return {}
         first, own = self._ranks.first(lambda: self._summary), []
@@ -56,7 +58,20 @@ class RankState:
             return _pytree.tree_map(_for_rank_zero, own)
 
         patches = {f"{RANK}{rank}": patch for rank, patch in enumerate(self._ranks.each(outline)) if patch}
+        self._differing = {path for patch in patches.values() for path, *_ in patch}
         return {f"{RANK}{self._ranks.rank}": own} if self._ranks.rank else patches
+
+    def replicated(self, state: Mapping[str, Any]) -> list[torch.Tensor]:
+        """On rank 0, the tensors at whose places no rank differed when they were last compared."""
+        if self._ranks.size == 1 or self._ranks.rank:
+            return []
+        tensors = [(path, each) for path, each in leaves(state) if isinstance(each, torch.Tensor)]
+        own = {
+            id(tensor)
+            for path, tensor in (tensors if self._differing else ())
+            if any(path[:length] in self._differing for length in range(1, len(path) + 1))
+        }
+        return [tensor for _, tensor in tensors if id(tensor) not in own]
 
     def _summary_of(self, value: Any, depth: int) -> Any:
         """The same dicts and lists, with text in place of each value."""

@@ -7,7 +7,7 @@ import os
 import uuid
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
@@ -23,6 +23,7 @@ from stepsafe.storage.format.manifest import is_view_path
 from stepsafe.storage.job import Identity, Job
 from stepsafe.storage.mirror import restore_if_lost
 from stepsafe.storage.ranks import Ranks
+from stepsafe.tasks.agent.overlap import Overlap
 from stepsafe.tasks.devices import deterministic_kernels, keep_accelerator
 from stepsafe.tasks.options import DEFAULT_OVERHEAD, Liveness
 from stepsafe.tasks.process.unsupervised import looking_after
@@ -81,6 +82,7 @@ class Run:
         keep_every: int | None = None,
         keep_best: Mapping[str, Any] | None = None,
         max_staging_bytes: int | str | None = None,
+        overlap: bool | None = None,
         mirror: str | os.PathLike[str] | None = None,
         max_steps: int | None = None,
         max_time: float | str | None = None,
@@ -99,7 +101,7 @@ class Run:
     ) -> None:
         cadence = {"every_steps": every_steps, "every_seconds": every_seconds, "overhead": overhead}
         retention = {"keep_last": keep_last, "keep_every": keep_every, "keep_best": keep_best}
-        copies = {"max_staging_bytes": max_staging_bytes, "mirror": mirror and os.fspath(mirror)}
+        copies = {"max_staging_bytes": max_staging_bytes, "overlap": overlap, "mirror": mirror and os.fspath(mirror)}
         budget = {"max_steps": max_steps, "max_time": max_time, "stop_at": stop_at}
         ranks = {"strategy": strategy, "rank_timeout": rank_timeout}
         resources = {"device": device, "deterministic": deterministic, **ranks}
@@ -156,6 +158,7 @@ class Run:
             self.job.bound, limits = ranks.first(self._open_job)
             if ranks.size > 1:
                 ranks.each(self._require_common_store)
+            self._overlap = stack.enter_context(closing(Overlap(self._saving.overlap)))
             self._assemble(limits)
             # The same on every rank, so that all build the same weights.
             seed_generators(self.seed % (1 << 32))
@@ -194,7 +197,9 @@ class Run:
             max_staging_bytes=self._saving.max_staging_bytes,
         )
         self._restorer = Restorer(self._checkpointer, self._ranks, self.tracked, self._mapping)
-        self._capturer = Capturer(self._checkpointer, self._ranks, self.tracked, self._saving.retention, self._metadata)
+        self._capturer = Capturer(
+            self._checkpointer, self._ranks, self.tracked, self._saving.retention, self._metadata, self._overlap
+        )
 
     def _require_open(self) -> None:
         if self not in _open:
@@ -378,9 +383,13 @@ class Run:
                 feed.warn_of_unused_weight(step)
             metrics = self._capturer.log.glimpse(done)
             self._capturer.check(done)
-            capture, wanted = partial(self._capturer.capture, done), self._capturer.wants_save(done)
             reason = self._checkpointer.step_done(
-                done, capture, wanted=wanted, last=step.last, cannot_wait=self._capturer.holds_too_much
+                done,
+                partial(self._capturer.capture, done),
+                overlapped=partial(self._capturer.capture, done, overlapped=True),
+                wanted=self._capturer.wants_save(done),
+                last=step.last,
+                cannot_wait=self._capturer.holds_too_much,
             )
             self._pause_for(reason, total)
             report(Progress(done, total, last=step.last, metrics=metrics))

@@ -138,21 +138,33 @@ def _select(argument: str, selectors: Selector | Iterable[Selector], weights: di
     return {path for path, weight in weights.items() if id(weight) in chosen}
 
 
-def non_finite_weights(weights: Mapping[str, torch.Tensor], state: Callable[[], Any]) -> list[str]:
-    """The trained weights that hold NaN or infinity. Masks and best scores may hold infinities on purpose.
+def trained_arrays(weights: Mapping[str, torch.Tensor], state: Callable[[], Any]) -> dict[str, Any]:
+    """What must stay finite, as dense tensors and arrays. Masks and best scores may hold infinities on purpose.
 
     With no torch weights, as under JAX, nothing tells which are trained, and every array of the state counts.
     """
     trained = {name: each for name, each in weights.items() if each.requires_grad and not nn.parameter.is_lazy(each)}
-    arrays: dict[str, Any] = trained or _float_arrays(state())
+    found: dict[str, Any] = {}
+    for name, value in (trained or _float_arrays(state())).items():
+        if type(value) is nn.Parameter and value.layout is torch.strided:
+            found[name] = value.detach()
+        elif isinstance(value, torch.Tensor):
+            found |= _dense_parts(name, value.detach())
+        elif isinstance(value, np.ndarray):
+            found[name] = value
+    return found
+
+
+def non_finite(arrays: Mapping[str, Any]) -> list[str]:
+    """The names of those that hold NaN or infinity."""
     broken = [name for name, value in arrays.items() if isinstance(value, np.ndarray) and not np.isfinite(value).all()]
     by_device: dict[torch.device, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, value in arrays.items():
         if isinstance(value, torch.Tensor):
-            by_device[value.device] |= _dense_parts(name, value.detach())
-    for tensors in filter(None, by_device.values()):
+            by_device[value.device][name] = value
+    for tensors in by_device.values():
         # A sum reads once, allocates nothing and waits for the device once. It can overflow, hence the second look.
-        sums = torch.stack([tensor.sum().isfinite() for tensor in tensors.values()]).tolist()
+        sums = torch.stack([tensor.sum() for tensor in tensors.values()]).isfinite().tolist()
         broken += [path for path, ok in zip(tensors, sums, strict=True) if not (ok or tensors[path].isfinite().all())]
     return broken
 

@@ -178,7 +178,7 @@ def a_living_run_that_was_taken_for_lost_goes_on(stack, folder):
 
 
 def a_second_run_takes_the_job_over(stack, folder):
-    job = SteeredJob(folder, "contested", holds=[7])
+    job = SteeredJob(folder, "contested", holds=[7], stall_timeout="off")  # the second run may be minutes late
     first = job.deploy(stack, "--run")["flow_run_id"]
     job.reach(7, saved=5)
     second = job.deploy(stack, "--run")["flow_run_id"]

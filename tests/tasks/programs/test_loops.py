@@ -8,6 +8,7 @@ import pytest
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import BadInput, Diverged
 from stepsafe.storage.job import Job
+from stepsafe.tasks.training.branching import rewind
 from tests.tasks.programs.conftest import OTHER_PYTHON
 
 pytestmark = pytest.mark.e2e
@@ -460,3 +461,29 @@ def test_weights_that_change_between_two_phases_are_not_taken_for_frozen(lab):
             learn(batch)
     """
     lab(script(body)).survives([5])
+
+
+def test_a_save_that_overlaps_the_next_step_is_whole_or_void(lab, caplog):
+    """Each copy is held back until the loop waits for it."""
+    body = """
+    def hold_copies(agent):
+        asked, start, wait = threading.Semaphore(0), agent.Deferral.start, agent.wait
+        agent.Deferral.start = lambda own, fill, then: start(own, lambda each: asked.acquire() and fill(each), then)
+        agent.wait = lambda futures: (asked.release(), wait(futures))
+    import sys, threading
+    [hold_copies(module) for name, module in list(sys.modules.items()) if name.endswith("agent.overlap")]
+    model.layers[3] = nn.Sequential(nn.Linear(8, 2048), nn.Linear(2048, 1))
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+    for batch in loader(40):
+        if step == 6:
+            model.layers[3][0].weight.data.mul_(0.5)
+        learn(batch)
+    """
+    program = lab(script(body))
+    expected, every = program.bare(), {"checkpoint": {"every_steps": 1, "keep_last": None}}
+    assert program.killed(9, **every) in (7, 8)
+    assert CheckpointStore(program.url).steps()[:7] == [0, 1, 2, 3, 4, 5, 7]
+    assert "layers.3.0.weight was written to while it was being copied" in caplog.text
+    rewind(Job(program.url), 5)
+    assert program.attempt(**every) == expected
+    assert program.steps == [6, 7, 8, 9, 10]

@@ -7,7 +7,7 @@ import torch
 
 from stepsafe import Paused
 from stepsafe.storage import CheckpointStore
-from stepsafe.tasks.transfer.export import newest_weights
+from stepsafe.tasks.transfer.weights import newest_weights
 from tests.support.processes import free_port, start
 from tests.tasks.recipes.helpers import TINY_UNET, attempt, outcome, parameters_for
 

@@ -1,5 +1,6 @@
 """DDP and FSDP2 on the CPU, over gloo."""
 
+import collections
 import contextlib
 import functools
 import io
@@ -59,7 +60,7 @@ def test_two_ranks_are_exact_after_every_fault(strategy, store, tmp_path, reques
     url = tmp_path / "job" if store == "disk" else request.getfixturevalue("s3_url")
     options = {"strategy": strategy}
     assert pauses(start_ranks(2, train, url, options | {"every_steps": 100}, fault=("term", 0, 1))) == [1, 1]
-    # Under DDP only rank 0 has files to write.
+    # Under DDP this state is too small to share, so only rank 0 has files to write.
     lose_a_rank(url, options, ("save", 1, int(strategy == "fsdp")))
     assert CheckpointStore(url).steps() == [1]
     lose_a_rank(url, options | {"every_steps": 1}, ("kill", 5, 1))
@@ -220,3 +221,36 @@ def test_each_rank_gets_back_what_is_its_own(tmp_path):
             assert (len(whole), resumed) == (6, whole), kind
     own = [path[0] for path, _ in CheckpointStore(tmp_path / "ddp").load().state["_rank1"]]
     assert set(own) == {"queue", "_extras"}
+
+
+def _train_wide(url):
+    """Returns what this rank restored, and what it ended with."""
+    with stepsafe.Run(url, every_steps=2, device="cpu") as run:
+        inner = nn.Sequential(nn.Conv2d(4, 64, 3), nn.Flatten(), *(nn.Linear(64, 64) for _ in range(2)))
+        inner[3].weight = inner[2].weight
+        model = run.parallelize(inner.to(memory_format=torch.channels_last))
+        optimizer = torch.optim.AdamW(model.parameters())
+        table, own = torch.randn(5_000_003), torch.full((20_000,), float(run.rank))
+        run.track(model=model, optimizer=optimizer, table=table, own=own)
+        tracked = lambda: exactly([inner.state_dict(), optimizer.state_dict(), table, own])  # noqa: E731
+        restored = tracked()
+        for _ in run.steps(3):
+            model(torch.randn(2, 4, 3, 3)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            table += 1
+        return restored, tracked()
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_ranks_share_the_writing_of_what_they_all_have(tmp_path, size):
+    ended = [state for _, state in on_ranks(size, _train_wide, tmp_path)]
+    store, written = CheckpointStore(tmp_path), collections.Counter()
+    for name, file in store.manifest(store.history()[-1]).contents.files.items():
+        written[name.split("-")[2]] += file.size
+    assert max(written.values()) < 1.05 * written.total() / size
+    assert [state for state, _ in on_ranks(size, _train_wide, tmp_path)] == ended
+    assert ended[0] != ended[1]
+    weights = store.load().state["model"]
+    assert weights["2.weight"] is weights["3.weight"]
+    assert weights["0.weight"].is_contiguous(memory_format=torch.channels_last)

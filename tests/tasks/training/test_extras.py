@@ -13,7 +13,7 @@ import stepsafe
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
 from stepsafe.tasks.drill.suspects import Suspects
-from stepsafe.tasks.transfer.export import Choice, read_weights
+from stepsafe.tasks.transfer.weights import Choice, read_weights
 from tests.support.command import invoke
 from tests.tasks.training import traps
 from tests.tasks.training.loops import assert_same_jobs, damage, warnings_in

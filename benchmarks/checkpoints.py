@@ -14,10 +14,15 @@ from diffusers import UNet2DModel
 
 import stepsafe
 from benchmarks import contenders as c
+from benchmarks import distributed, generation, overlap
 from benchmarks.chart import draw
 from benchmarks.race import judge, race
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.job import Job
+from stepsafe.tasks.training.branching import fork
+from stepsafe.tasks.transfer.export import export
 from tests.support import s3
+from tests.support.link import distant
 
 COLUMNS = ["blocked", "durable", "load", "first blocked", "first durable"]
 
@@ -62,22 +67,27 @@ def disk(root):
     ours = figures[c.Stepsafe.name]
     judge("blocked / DCP", ours["blocked"] / figures[c.Dcp.name]["blocked"], 0.6)
     judge("blocked / memcpy", ours["blocked"] / figures[c.Memcpy.name]["blocked"], 1.25)
-    for key, target in [("durable", 0.8), ("load", 0.85)]:
+    judge("durable / raw direct writes", ours["durable"] / figures[c.RawWrite.name]["durable"], 1.25)
+    for key, target in [("durable", 0.8), ("load", 0.55)]:
         judge(f"{key} / the best peer", ours[key] / min(figures[peer.name][key] for peer in peers), target)
     return figures
 
 
 def on_s3(root):
     state = weights()
-    with s3.s3_server(root) as endpoint:
+
+    def measure(title, endpoint, kinds, targets):
         os.environ.update(s3.environment(endpoint))
-        kinds = [c.Stepsafe, c.S3TorchConnector, c.DcpFsspec]
-        figures = race(enter(kinds, f"s3://{s3.BUCKET}", state), state, rounds=7)
-    show("On S3 (SeaweedFS on loopback)", state, figures)
-    for key, target in [("durable", 1.1), ("load", 0.75)]:
-        judge(
-            f"{key} / s3torchconnector", figures[c.Stepsafe.name][key] / figures[c.S3TorchConnector.name][key], target
-        )
+        figures = race(enter(kinds, f"s3://{s3.BUCKET}/{len(kinds)}", state), state, rounds=7)
+        show(title, state, figures)
+        ours, theirs = figures[c.Stepsafe.name], figures[c.S3TorchConnector.name]
+        for key, target in zip(("durable", "load"), targets, strict=True):
+            judge(f"{key} / s3torchconnector", ours[key] / theirs[key], target)
+
+    with s3.s3_server(root) as endpoint:
+        measure("On S3 (SeaweedFS on loopback)", endpoint, [c.Stepsafe, c.S3TorchConnector, c.DcpFsspec], (0.95, 0.8))
+        with distant(endpoint, delay=0.03) as far:
+            measure("With 30 ms added to each request", far, [c.Stepsafe, c.S3TorchConnector], (1.0, 1.0))
 
 
 def frozen(root):
@@ -114,7 +124,7 @@ def memory(root):
     state, cap = training_state(), 128 << 20
 
     def save(**options):
-        with CheckpointStore(root).writer(keep_last=1, **options) as writer:
+        with CheckpointStore(f"{root}/saves").writer(keep_last=1, **options) as writer:
             for step in range(3):
                 torch._foreach_add_(list(state.values()), 1)
                 writer.save(step, state)
@@ -122,8 +132,15 @@ def memory(root):
     print("\nPeak extra memory")
     judge("saving / the state", peak_growth(save) / size_of(state.values()), 1.1)
     judge("saving with a cap of 128 MiB / the cap", peak_growth(lambda: save(max_staging_bytes=cap)) / cap, 1.1)
-    loading = peak_growth(lambda: CheckpointStore(root).load(into=state))
+    loading = peak_growth(lambda: CheckpointStore(f"{root}/saves").load(into=state))
     judge("loading into tensors / the state", loading / size_of(state.values()), 0.3)
+    with stepsafe.Run(f"{root}/trained") as run:
+        run.track(state=state)
+        next(run.steps(1))
+    job = Job(f"{root}/trained")
+    commands = {"fork": lambda: fork(job, None, Job(f"{root}/fork")), "export": lambda: export(job, f"{root}/export")}
+    for name, command in commands.items():
+        judge(f"{name} / the state", peak_growth(command) / size_of(state.values()), 0.25)
 
 
 def scaling(root):
@@ -161,7 +178,17 @@ def training(root, seconds=200):
     judge("time / time with no checkpoints", statistics.mean(durations.values()) / statistics.mean(quiet), 1.02)
 
 
-PARTS = {"disk": disk, "s3": on_s3, "frozen": frozen, "memory": memory, "scaling": scaling, "training": training}
+PARTS = {
+    "run": overlap.in_a_run,
+    "disk": disk,
+    "s3": on_s3,
+    "quick-steps": generation.quick_steps,
+    "ddp": distributed.replicated,
+    "frozen": frozen,
+    "memory": memory,
+    "scaling": scaling,
+    "training": training,
+}
 
 
 def main(arguments=None):

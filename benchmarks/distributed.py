@@ -1,4 +1,4 @@
-"""Saving an FSDP2 model from several ranks, against DCP's async_save: `python -m benchmarks.distributed [RANKS]`.
+"""Saving under FSDP2 and DDP from several ranks, against DCP's async_save: `python -m benchmarks.distributed [RANKS]`.
 
 The state is the UNet of google/ddpm-cifar10-32 with AdamW and an EMA. stepsafe's time is the whole gap between two
 steps of a `Run`, with its checks and collectives. DCP's is `async_save` alone, on a state dict already made.
@@ -13,13 +13,14 @@ import tempfile
 import time
 from collections import Counter, defaultdict
 
+from benchmarks.race import judge
 from stepsafe.storage import CheckpointStore
 from stepsafe.tasks.process.child_process import through_torchrun
 
 ROUNDS = 4
 
 
-def one_rank(folder):
+def one_rank(folder, strategy):
     import torch
     import torch.distributed as dist
     import torch.distributed.checkpoint as dcp
@@ -39,7 +40,7 @@ def one_rank(folder):
         dist.barrier()
         return time.perf_counter()
 
-    with stepsafe.Run(store.url, device="cpu", strategy="fsdp", every_steps=1, keep_last=2) as run:
+    with stepsafe.Run(store.url, device="cpu", strategy=strategy, every_steps=1, keep_last=2) as run:
         model = run.parallelize(UNet2DModel.from_pretrained("google/ddpm-cifar10-32"))
         optimizer = torch.optim.AdamW(model.parameters())
         ema = {name: weight.detach().clone() for name, weight in model.named_parameters()}
@@ -53,8 +54,9 @@ def one_rank(folder):
                 record("stepsafe durable", began)
             for weight, average in zip(model.parameters(), ema.values(), strict=True):
                 weight.grad = torch.full_like(weight, step.index + 1)
-                average.to_local().add_(1)  # so that every byte has to be written again
+                average.add_(1)  # so that every byte has to be written again
             optimizer.step()
+            optimizer.zero_grad()
             state = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True), ema=ema)
             began = settle()
             pending = dcp.async_save(state, storage_writer=dcp.FileSystemWriter(f"{folder}/dcp"), process_group=group)
@@ -65,28 +67,36 @@ def one_rank(folder):
                 shutil.rmtree(f"{folder}/dcp")
             began = settle()
     if run.rank == 0:
-        report(store, run.world_size, {name: statistics.median(each[1:]) for name, each in times.items()})
+        report(store, strategy, run.world_size, {name: statistics.median(each[1:]) for name, each in times.items()})
 
 
-def report(store, ranks, times):
+def report(store, strategy, ranks, times):
     written = Counter()
     for name, file in store.manifest(store.history()[-1]).contents.files.items():
         written[name.split("-")[2]] += file.size
     print(
-        f"\nFSDP2 on {ranks} ranks, {written.total() / 1e6:.0f} MB; the slowest rank's time, median of {ROUNDS} saves"
+        f"\n{strategy} on {ranks} ranks, {written.total() / 1e6:.0f} MB; the slowest rank's time, median of {ROUNDS} saves"
     )
-    for rank, size in sorted(written.items()):
-        print(f"  rank {rank[1:]} wrote {size / 1e6:.0f} MB, {size / written.total():.3f} of the bytes")
+    judge("the most that one rank writes / the state", max(written.values()) / written.total(), 1.1 / ranks)
     for what in ("blocked", "durable"):
         ours, theirs = times[f"stepsafe {what}"], times[f"DCP {what}"]
         print(f"  {what}: stepsafe {ours:.0f} ms, DCP async_save {theirs:.0f} ms, ratio {ours / theirs:.2f}")
 
 
+def measure(folder, strategy, ranks):
+    launch = through_torchrun(ranks)
+    command = [*launch["launcher"], sys.executable, "-m", __spec__.name, folder, strategy]
+    subprocess.run(command, env=os.environ | launch["environment"], check=True)
+
+
+def replicated(folder):
+    measure(folder, "ddp", 2)
+
+
 def main(ranks=2):
-    launch = through_torchrun(int(ranks))
-    with tempfile.TemporaryDirectory(prefix="stepsafe-benchmark-") as folder:
-        command = [*launch["launcher"], sys.executable, "-m", __spec__.name, folder]
-        subprocess.run(command, env=os.environ | launch["environment"], check=True)
+    for strategy in ("fsdp", "ddp"):
+        with tempfile.TemporaryDirectory(prefix="stepsafe-benchmark-") as folder:
+            measure(folder, strategy, int(ranks))
 
 
 if __name__ == "__main__":

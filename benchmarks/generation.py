@@ -13,6 +13,7 @@ from unittest import mock
 
 import torch
 from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
+from diffusers.models.unets.unet_2d import UNet2DOutput
 
 import stepsafe
 from benchmarks.race import judge
@@ -25,6 +26,7 @@ from stepsafe.tasks.generation.plan import Plan, items_of
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.specs.generate import GenerateJob
 from tests.support import s3, tiny
+from tests.support.link import distant
 
 STEPS, BATCH = 25, 4
 
@@ -112,6 +114,37 @@ def cifar(root):
         ours(url)
         seconds = in_turn({"plain": works["plain"], "replay": lambda: ours(url)}, rounds=3)
     judge("replay from S3 on loopback / plain diffusers", ratio(seconds, "replay", "plain"), 0.10)
+
+
+def quick_steps(root):
+    """A UNet that only waits stands in for a GPU. Timed from the first step's start to the last one's end."""
+    pipe, stamps, fresh = tiny.ddpm()[0], [], itertools.count()
+
+    def denoise(sample, _timestep):
+        stamps.append(time.perf_counter())
+        time.sleep(0.05)
+        stamps.append(time.perf_counter())
+        return UNet2DOutput(sample / 2)
+
+    def seconds(call):
+        stamps.clear()
+        return timed(lambda: generate(call, 50)), stamps[-1] - stamps[0]
+
+    def ours(**options):
+        return stepsafe.resumable(pipe, f"s3://{s3.BUCKET}/{next(fresh)}", **options)
+
+    pipe.unet.forward = denoise
+    with (
+        s3.s3_server(root) as endpoint,
+        distant(endpoint, delay=0.1) as far,
+        mock.patch.dict(os.environ, s3.environment(far)),
+    ):
+        rounds = [(seconds(ours()), seconds(pipe)) for _ in range(5)]
+        waiting = seconds(ours(every_steps=1))[1] / rounds[0][1][1]
+    added = statistics.median(own[0] - plain[0] for own, plain in rounds)
+    print(f"\n50 steps of 50 ms, 100 ms to the store. Claiming and finishing the job add {added:.1f} s to a call")
+    judge("the steps / plain diffusers", statistics.median(own[1] / plain[1] for own, plain in rounds), 1.05)
+    print(f"  with every_steps=1: {waiting:.1f}")
 
 
 def long_loops(root):

@@ -276,7 +276,7 @@ def request_timeout(size: int = 0) -> float:
 
 
 def _describe(error: Exception) -> str:
-    if isinstance(error, TimeoutError):
+    if isinstance(error, TimeoutError) or type(error).__name__.endswith("TimeoutError"):
         return "no answer in time"
     return (getattr(error, "strerror", None) or str(error) or type(error).__name__).rstrip(".")
 

@@ -1,28 +1,32 @@
 """Files on S3.
 
-s3fs supplies the session, credentials and event loop. Requests go straight to its client, because its own methods
-cache listings, resend exclusive creates, publish partial uploads, and report a missing bucket as a missing file.
+s3fs reads the options, but its methods cache listings, resend exclusive creates, publish partial uploads, and report
+a missing bucket as a missing file. So requests go through botocore, on blocking sockets of the calling thread: those
+move a data file with a fraction of an event loop's work, and time out only when nothing moves.
 """
 
 from __future__ import annotations
 
+import base64
 import contextlib
 import functools
+import io
 import json
+import math
 import os
-from collections.abc import Awaitable, Callable, Iterator, Mapping
-from typing import Any, TypeVar
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
+import botocore.session
 import s3fs
-from aiobotocore.httpsession import AIOHTTPSession
 from botocore import exceptions
-from fsspec.asyn import sync
+from botocore.config import Config
 
 from stepsafe.storage.backends.files import FULL, Bytes, Files, join, request_timeout
 from stepsafe.storage.backends.patience import patience_with
 from stepsafe.storage.errors import BadInput
-
-T = TypeVar("T")
 
 _EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 _RETRY_CODES = _EXPIRED_CODES | {
@@ -41,7 +45,10 @@ _RETRY_STATUSES = {408, 409, 429}
 _CREDENTIALS = "Check the S3 credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role)"
 _SETUP_ERRORS = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
 _MAKE_OBJECTS = ("put_object", "copy_object", "create_multipart_upload")
-_LARGEST_UNSIZED_READ = 64 << 20
+_ONLY_FOR_AIOHTTP = ("connector_args", "http_session_cls", "warm_up_loader_caches")
+_CHUNK = 512 << 10
+_CONNECTIONS = 32
+_SECONDS_BETWEEN_SIGNS_OF_LIFE = 1
 # Data files are smaller, but an export may be past the 5 GB that one request can carry.
 PART_BYTES = 64 << 20
 
@@ -84,39 +91,43 @@ class S3Files(Files):
         return self._request("write", path, copy)
 
     def _read(self, path: str, limit: int | None) -> bytes:
-        async def take(body: Any) -> bytes:
-            return bytes(await body.read())
-
-        return self._get(path, limit, take) or b""
+        return b"".join(self._chunks(path, limit))
 
     def _read_into(self, path: str, buffer: memoryview, limit: int) -> Bytes:
-        async def take(body: Any) -> int:
-            done = 0
-            while done < limit and (count := await body.readinto(buffer[done:limit])):
-                done += count
-            return done
+        done = 0
+        for chunk in self._chunks(path, limit):
+            buffer[done : done + len(chunk)] = chunk
+            done += len(chunk)
+        return buffer[:done]
 
-        return buffer[: self._get(path, limit, take) or 0]
-
-    def _get(self, path: str, limit: int | None, take: Callable[[Any], Awaitable[T]]) -> T | None:
-        """What `take` makes of the reply's body. None for an empty file, which has no range to ask for."""
+    def _chunks(self, path: str, limit: int | None) -> Iterator[bytes]:
         span = {} if limit is None else {"Range": f"bytes=0-{limit - 1}"}
         try:
-            reply = self._call("get_object", Key=join(self._prefix, path), **span)
+            body = self._call("get_object", Key=join(self._prefix, path), **span)["Body"]
         except exceptions.ClientError as error:
             if _code(error) == "NoSuchKey":
                 raise FileNotFoundError(path) from error
-            if _code(error) == "InvalidRange":
-                return None
+            if _code(error) == "InvalidRange":  # an empty file has no range to ask for
+                return
             raise
+        moved, left = self._signs_of_life(), limit or math.inf
+        with contextlib.closing(body):
+            while left and (chunk := body.read(min(_CHUNK, left))):  # a server may ignore the range
+                left -= len(chunk)
+                moved()
+                yield chunk
 
-        async def receive() -> T:
-            with contextlib.closing(reply["Body"]) as body:
-                return await take(body)
+    def _signs_of_life(self) -> Callable[[], None]:
+        """To call as bytes move. A slow transfer must not look like a hang."""
+        patience, last = patience_with(self.url), time.monotonic()
 
-        timeout = request_timeout(reply.get("ContentLength", _LARGEST_UNSIZED_READ))
-        taken: T = sync(self._session().loop, receive, timeout=timeout)
-        return taken
+        def moved() -> None:
+            nonlocal last
+            if time.monotonic() > last + _SECONDS_BETWEEN_SIGNS_OF_LIFE:
+                last = time.monotonic()
+                patience.on_activity(0)
+
+        return moved
 
     def _list(self, folder: str) -> dict[str, int | None]:
         prefix = self._folder_key(folder)
@@ -134,13 +145,13 @@ class S3Files(Files):
     def _publish(self, path: str, data: Bytes) -> None:
         key, view = join(self._prefix, path), memoryview(data)
         if len(view) <= PART_BYTES:
-            self._call("put_object", Key=key, Body=bytes(data))
+            self._call("put_object", Key=key, Body=view)
             return
         # If this breaks off, `discard_unfinished` removes the parts.
         upload = {"Key": key, "UploadId": self._call("create_multipart_upload", Key=key)["UploadId"]}
         parts = []
         for number, start in enumerate(range(0, len(view), PART_BYTES), 1):
-            reply = self._call("upload_part", **upload, PartNumber=number, Body=bytes(view[start : start + PART_BYTES]))
+            reply = self._call("upload_part", **upload, PartNumber=number, Body=view[start : start + PART_BYTES])
             parts.append({"PartNumber": number, "ETag": reply["ETag"]})
         self._call("complete_multipart_upload", **upload, MultipartUpload={"Parts": parts})
 
@@ -183,7 +194,7 @@ class S3Files(Files):
 
     def _before_retry(self, error: Exception) -> None:
         if _has_expired(error):
-            _filesystem.cache_clear()  # a new session reads the credentials again, which someone may have renewed
+            _connect.cache_clear()  # a new session reads the credentials again, which someone may have renewed
 
     def _advice(self, error: Exception) -> str:
         return "The S3 credentials have expired. Renew them" if _has_expired(error) else super()._advice(error)
@@ -193,53 +204,89 @@ class S3Files(Files):
         return f"{key}/" if key else ""
 
     def _pages(self, method: str, **arguments: Any) -> Iterator[dict[str, Any]]:
-        """Each page is one request, with a timeout of its own."""
-        filesystem = self._session()
-        client = sync(filesystem.loop, self._client, filesystem, timeout=request_timeout())
-        pages = aiter(client.get_paginator(method).paginate(Bucket=self._bucket, **filesystem.req_kw, **arguments))
-        while page := sync(filesystem.loop, anext, pages, None, timeout=request_timeout()):
-            yield page
+        client, always, _ = self._session()
+        return iter(client.get_paginator(method).paginate(Bucket=self._bucket, **always, **arguments))
 
-    async def _client(self, filesystem: Any) -> Any:
-        await filesystem.set_session()
-        return await filesystem.get_s3(self._bucket)
-
-    def _session(self) -> Any:
+    def _session(self) -> _Session:
         settings = tuple(sorted((name, value) for name, value in os.environ.items() if name.startswith("AWS_")))
-        return _filesystem(self._options, os.getpid(), settings)
+        return _connect(self._options, request_timeout(), os.getpid(), settings)
 
     def _call(self, method: str, **arguments: Any) -> dict[str, Any]:
-        filesystem = self._session()
-        extra = filesystem.s3_additional_kwargs if method in _MAKE_OBJECTS else {}
-
-        async def send() -> Any:
-            request = getattr(await self._client(filesystem), method)
-            return await request(Bucket=self._bucket, **filesystem.req_kw, **extra, **arguments)
-
-        # The whole request is timed: botocore's read timeout does not cover a PUT to a silent server.
-        reply: dict[str, Any] = sync(filesystem.loop, send, timeout=request_timeout(len(arguments.get("Body", b""))))
+        client, always, for_new_objects = self._session()
+        extra = always | (for_new_objects if method in _MAKE_OBJECTS else {})
+        if (body := arguments.get("Body")) is not None:
+            arguments["Body"] = _Upload(memoryview(body), self._signs_of_life())
+            # The server refuses a body that was damaged on the way. botocore would copy it twice to send this.
+            if client.meta.config.request_checksum_calculation == "when_supported" and "ChecksumAlgorithm" not in extra:
+                extra["ChecksumCRC32"] = base64.b64encode(zlib.crc32(body).to_bytes(4, "big")).decode()
+        reply: dict[str, Any] = getattr(client, method)(Bucket=self._bucket, **extra, **arguments)
         return reply
 
 
-class _SendOnce(AIOHTTPSession):  # type: ignore[misc]
-    """aiohttp sends a PUT again when its connection drops, which would skip the fence before a second create."""
+class _Upload(io.IOBase):
+    """A file over the caller's memory, which reaches the socket with no copy."""
 
-    async def _get_session(self, proxy_url: str | None) -> Any:
-        session = await super()._get_session(proxy_url)
-        session._retry_connection = False
-        return session
+    def __init__(self, data: memoryview, moved: Callable[[], None]) -> None:
+        self._data, self._moved, self._at = data, moved, 0
+
+    def __len__(self) -> int:
+        return len(self._data)
+
+    def read(self, size: int = -1) -> Bytes:
+        self._moved()
+        start, self._at = self._at, len(self) if size < 0 else min(self._at + size, len(self))
+        return self._data[start : self._at] or b""
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._at, os.SEEK_END: len(self)}[whence]
+        return self._at
+
+
+def _fit_to_size(params: dict[str, Any], context: dict[str, Any], **_event: Any) -> None:
+    size = len(params["body"]) if isinstance(params.get("body"), _Upload) else 0
+    if size < _CHUNK:
+        params["headers"].pop("Expect", None)  # asking first takes longer than sending it
+    else:
+        context["read_timeout"] = request_timeout(size)  # its end may still be on the way when the wait begins
+
+
+def _require_whole_reply(response_dict: dict[str, Any], operation_model: Any, **_event: Any) -> None:
+    """botocore would take half of an error's text for another error."""
+    body, promised = response_dict["body"], response_dict["headers"].get("content-length", 0)
+    if isinstance(body, bytes) and len(body) < int(promised) and operation_model.http["method"] != "HEAD":
+        raise ConnectionError("the reply was cut short")
+
+
+class _Session(NamedTuple):
+    client: Any
+    for_each_request: dict[str, Any]
+    for_new_objects: dict[str, Any]
 
 
 @functools.lru_cache(maxsize=16)
-def _filesystem(options: str, process: int, settings: tuple[tuple[str, str], ...]) -> Any:
-    """One connection pool for each set of credentials, in each process: an instance does not survive a fork."""
-    given = json.loads(options)
+def _connect(options: str, timeout: float, process: int, settings: tuple[tuple[str, str], ...]) -> _Session:
+    """One connection pool for each set of credentials, in each process: a pool does not survive a fork."""
+    given = s3fs.S3FileSystem(**json.loads(options) | {"skip_instance_cache": True, "asynchronous": True})
+    config: dict[str, Any] = {"connect_timeout": timeout, "read_timeout": timeout, "max_pool_connections": _CONNECTIONS}
     # What is read is checked against our own hashes, which are ten times as fast as botocore's CRC.
-    config = {"response_checksum_validation": "when_required", **given.pop("config_kwargs", {})}
-    config |= {"retries": {"total_max_attempts": 1}, "http_session_cls": _SendOnce}
+    config |= {"response_checksum_validation": "when_required", **given.config_kwargs}
     # Over HTTPS botocore sends a CRC of each body in place of signing it. This does the same over HTTP.
-    config["s3"] = {"payload_signing_enabled": False, **config.get("s3", {})}
-    return s3fs.S3FileSystem(**{**given, "config_kwargs": config, "skip_instance_cache": True})
+    config["s3"] = {"payload_signing_enabled": False, **given.config_kwargs.get("s3", {})}
+    # A second try of botocore's would skip the fence before a second create.
+    config["retries"] = {"total_max_attempts": 1}
+    config |= {"signature_version": botocore.UNSIGNED} if given.anon else {}
+    keys = {"aws_access_key_id": given.key, "aws_secret_access_key": given.secret, "aws_session_token": given.token}
+    client = botocore.session.Session(**given.kwargs).create_client(
+        "s3",
+        config=Config(**{name: value for name, value in config.items() if name not in _ONLY_FOR_AIOHTTP}),
+        **keys | {"endpoint_url": given.endpoint_url, "use_ssl": given.use_ssl} | given.client_kwargs,
+    )
+    client.meta.events.register_last("before-call.s3", _fit_to_size)
+    client.meta.events.register("before-parse.s3", _require_whole_reply)
+    return _Session(client, given.req_kw, given.s3_additional_kwargs)
 
 
 def _sizes(page: dict[str, Any], prefix: str) -> dict[str, int]:

@@ -24,7 +24,7 @@ def pass_through(place):
         raise RuntimeError(f"told to *fail* at <b>{place}</b>")
 
 
-def train(run, total_steps=20):
+def train(run, total_steps=20, device_seconds=0):
     print("token:", os.environ.get("TOKEN"))
     pass_through("load")
     model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Dropout(0.1), torch.nn.Linear(8, 1))
@@ -36,6 +36,7 @@ def train(run, total_steps=20):
         inputs = torch.randn(32, 4)
         loss = (model(inputs) - inputs.sum(1, keepdim=True)).square().mean()
         loss.backward()
+        time.sleep(device_seconds)  # a GPU's work, which leaves the cores free
         for name, weight in model.named_parameters():
             weight.data -= 0.02 * momentum[name].mul_(0.8).add_(weight.grad)
         model.zero_grad()

@@ -233,7 +233,8 @@ def test_writers_at_one_instant_are_all_served(stack, tmp_path):
 
 @pytest.mark.slow
 def test_run_can_be_pressed_with_eight_runs_at_work(stack, tmp_path):
-    jobs = [SteeredJob(tmp_path, f"busy-{number}", holds=[1], parameters={"total_steps": 10**9}) for number in range(8)]
+    endless = {"parameters": {"total_steps": 10**9, "device_seconds": 0.2}, "stall_timeout": "off"}
+    jobs = [SteeredJob(tmp_path, f"busy-{number}", holds=[1], **endless) for number in range(8)]
     deployed = [job.deploy(stack, "--run") for job in jobs]
     for job in jobs:
         job.reach(1)

@@ -147,6 +147,15 @@ def test_a_state_larger_than_the_cap_streams_through_it(url, monkeypatch):
         store.writer(max_staging_bytes=1000)
 
 
+@pytest.mark.parametrize("mebibytes", [1, 8, 16, 32])
+def test_tensors_whose_sizes_are_powers_of_two_fill_their_files(memory_url, mebibytes):
+    state, store = [torch.randn(mebibytes << 18) for _ in range(32 // mebibytes)], CheckpointStore(memory_url)
+    with store.writer() as writer:
+        writer.save(1, state)
+    assert len(store.manifest(store.history()[0]).contents.files) == 2
+    assert_same(store.load().state, state)
+
+
 def test_a_second_save_waits_for_the_first(url):
     store, order, entering = CheckpointStore(url), [], threading.Event()
     once(store, "write", "/data/", before=entering.wait)

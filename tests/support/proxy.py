@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 
 class FaultyProxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` returns None, an HTTP status, "reset", "silence", "lost reply" or "cut short".
+    """`fault(method, path)` returns None, an HTTP status, "reset", "silence", "lost reply", "cut short" or "flipped bit".
 
     `code` is the S3 error code that comes with a status, and `expired_key` an access key whose token has expired.
     """
@@ -23,7 +23,7 @@ class FaultyProxy(http.server.ThreadingHTTPServer):
         self.endpoint = f"http://127.0.0.1:{self.server_address[1]}"
         self.fault = lambda method, path: None
         self.code, self.expired_key = "Injected", None
-        self.requests = []
+        self.requests, self.bytes_received = [], 0
         self.closing = threading.Event()
 
     def __enter__(self):
@@ -46,10 +46,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _serve(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         self.server.requests.append((self.command, self.path))
+        self.server.bytes_received += len(body)
         fault = self.server.fault(self.command, self.path)
         code = self.server.code
         if f"Credential={self.server.expired_key}/" in self.headers.get("Authorization", ""):
             fault, code = 400, "ExpiredToken"
+        if fault == "flipped bit":
+            fault, body = None, bytes([body[0] ^ 1]) + body[1:]
         if fault == "silence":
             self.server.closing.wait()
         if fault in ("reset", "silence"):

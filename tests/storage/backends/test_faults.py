@@ -1,6 +1,7 @@
 """Stores that fail, refuse or fall silent."""
 
 import itertools
+import os
 import random
 import resource
 
@@ -12,11 +13,13 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.backends import open_files
 from stepsafe.storage.backends import s3 as s3_files
 from stepsafe.storage.backends.files import TRIES
+from stepsafe.storage.backends.patience import Patience
 from stepsafe.storage.collector import collect_garbage
 from stepsafe.storage.job import Job
 from stepsafe.storage.verification import verify_job
 from tests.storage.helpers import assert_same, once, save_steps, state_of
 from tests.support import s3
+from tests.support.link import distant
 from tests.support.processes import start
 
 
@@ -137,13 +140,48 @@ def test_a_listing_of_several_pages_is_whole_even_if_one_page_fails(s3_url, prox
     files = open_files(s3_url)
     for name in "abcde":
         files.publish(f"folder/{name}", b"data")
-    filesystem = files._session()
+    for_each_request = files._session().for_each_request
     faults = iter([503])
     proxy.fault, proxy.requests = lambda method, path: next(faults, None) if "continuation" in path else None, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(filesystem, "req_kw", {"MaxKeys": 2})
+        patch.setitem(for_each_request, "MaxKeys", 2)
         assert files.list("folder") == dict.fromkeys("abcde", 4)
     assert len(proxy.requests) == 2 + 3
+
+
+@pytest.mark.e2e
+def test_on_a_slow_link_a_file_takes_longer_than_the_timeout_and_arrives(s3_url, s3_endpoint, monkeypatch, caplog):
+    """At 2 MB/s each way takes 8 s. The timeout for so large a file is 6 s."""
+    data, signs = random.Random(0).randbytes(16 << 20), []
+    with distant(s3_endpoint, bytes_per_second=2e6) as slow, Patience(s3_url, on_activity=signs.append):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", slow)
+        monkeypatch.setenv("STEPSAFE_STORE_TIMEOUT", "3")
+        open_files(s3_url).publish("file", data)
+        assert len(signs) > 1, "a watchdog would take the upload for a hang"
+        assert open_files(s3_url).read("file") == data
+    assert set(signs) == {0}, "a request failed"
+    assert not caplog.records
+
+
+def test_storage_options_mean_what_they_mean_to_s3fs(s3_url, s3_endpoint, monkeypatch):
+    given = {"key": os.environ["AWS_ACCESS_KEY_ID"], "secret": os.environ["AWS_SECRET_ACCESS_KEY"]}
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL"):
+        monkeypatch.setenv(name, "http://127.0.0.1:1")
+    at = {"client_kwargs": {"endpoint_url": s3_endpoint}, "config_kwargs": {"connector_args": {"force_close": True}}}
+    open_files(s3_url, given | at | {"s3_additional_kwargs": {"ContentType": "text/csv"}}).publish("file", b"data")
+    key = f"{s3_url.split('/', 3)[3]}/file"
+    assert s3.client(s3_endpoint).head_object(Bucket=s3.BUCKET, Key=key)["ContentType"] == "text/csv"
+    assert open_files(s3_url, given | {"endpoint_url": s3_endpoint}).read("file") == b"data"
+    with pytest.raises(StoreError, match="Check the S3 credentials"):
+        open_files(s3_url, given | at | {"anon": True}).publish("file", b"other")
+
+
+def test_a_body_that_is_damaged_on_the_way_is_refused_and_sent_again(s3_url, proxy):
+    faults = iter(["flipped bit"])
+    proxy.fault = lambda method, path: next(faults, None)
+    open_files(s3_url).publish("file", b"data")
+    assert [method for method, _ in proxy.requests] == ["PUT", "PUT"]
+    assert open_files(s3_url).read("file") == b"data"
 
 
 def test_a_large_file_goes_to_s3_in_parts(s3_url, s3_endpoint, monkeypatch):

@@ -14,7 +14,7 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from tests.support.command import invoke
-from tests.tasks.training.loops import exactly, result, train, warnings_in
+from tests.tasks.training.loops import damage, exactly, result, train, warnings_in
 
 SCHEDULES = {
     "none": lambda optimizer, total: None,
@@ -158,3 +158,45 @@ def test_refusals_name_the_fix_and_change_nothing(url, undisturbed, monkeypatch,
     assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert [path.name for path in url.parent.iterdir()] == ["job"]
     assert result(url) == undisturbed
+
+
+def train_a_table(url):
+    """4 MB of state, of which an optimizer holds two thirds."""
+    with stepsafe.Run(url, every_steps=1, keep_last=None) as run:
+        model = torch.nn.Linear(600, 600)
+        optimizer = torch.optim.Adam(model.parameters())
+        run.track(model=model, optimizer=optimizer)
+        for _ in run.steps(2):
+            model(torch.randn(600)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+@pytest.mark.parametrize("server_copies", [True, False])
+@pytest.mark.parametrize("command", ["fork", "rewind", "mirror"])
+def test_s3_copies_a_checkpoint_by_itself_if_it_can(s3_url, proxy, command, server_copies):
+    job, other = f"{s3_url}/job", f"{s3_url}/other"
+    train_a_table(job)
+    expected, proxy.bytes_received, asked = exactly(CheckpointStore(job).load(1).state), 0, set()
+
+    def refuse_first_request(method, path):
+        is_copy = method == "PUT" and "/data/" in path and path not in asked
+        asked.add(path if is_copy else None)
+        return 501 if is_copy else None
+
+    if not server_copies:
+        proxy.fault = refuse_first_request
+    arguments = {"fork": [f"{job}@1", other], "rewind": [f"{job}@1", "--yes"], "mirror": [job, other]}[command]
+    assert invoke(command, *arguments).returncode == 0
+    assert exactly(CheckpointStore(job if command == "rewind" else other).load(1).state) == expected
+    assert (proxy.bytes_received < 100_000) == server_copies
+
+
+def test_a_fork_of_a_damaged_checkpoint_takes_the_one_before(tmp_path):
+    train_a_table(tmp_path / "job")
+    damage(tmp_path / "job", 2)
+    assert invoke("fork", f"{tmp_path}/job@2", tmp_path / "named").returncode != 0
+    assert not (tmp_path / "named").exists()
+    assert invoke("fork", tmp_path / "job", tmp_path / "fork", "--reset", "optimizer").returncode == 0
+    expected = CheckpointStore(tmp_path / "job").load(1, only=["model"]).state
+    assert exactly(CheckpointStore(tmp_path / "fork").load(1).state) == exactly(expected)

@@ -4,6 +4,7 @@ One thread computes, which stands in for a GPU's work and leaves a core free. st
 steps, plus the wait before the next optimizer step. DCP's is `async_save` alone, on a state dict already made.
 """
 
+import copy
 import os
 import shutil
 import statistics
@@ -21,12 +22,19 @@ from stepsafe.storage import CheckpointStore
 from stepsafe.tasks.agent.overlap import REHEARSALS
 from tests.support.processes import wait_until
 
-ROUNDS = 9
+ROUNDS = 5
+CASES = {
+    "as it is": {},
+    "with an EMA, 572 MB": {"with_ema": True},
+    "with weights that are mapped from a file": {"mapped": True},
+    "with overlap=False": {"overlap": False},
+}
 
 
-def blocked(root, with_ema, **options):
-    """Milliseconds of each save, for stepsafe and for DCP."""
+def blocked(root, with_ema=False, mapped=False, **options):
+    """Milliseconds of each save, for stepsafe and for DCP. `from_pretrained` leaves weights `mapped` from a file."""
     model, images = UNet2DModel.from_pretrained("google/ddpm-cifar10-32"), torch.randn(1, 3, 32, 32)
+    model = model if mapped else copy.deepcopy(model)
     optimizer, weights = torch.optim.AdamW(model.parameters(), 1e-5, fused=True), list(model.state_dict().values())
     ema = {"ema": {name: each.clone() for name, each in model.state_dict().items()}} if with_ema else {}
     store, stamps, times = CheckpointStore(f"{root}/job"), {}, defaultdict(list)
@@ -65,12 +73,10 @@ def in_a_run(root):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     print("\nIn a Run: the UNet with AdamW's moments, 429 MB, in ms")
-    cases = {"as it is": (False, None), "with an EMA, 572 MB": (True, None), "with overlap=False": (False, False)}
-    for title, (with_ema, overlap) in cases.items():
-        times = blocked(root, with_ema, overlap=overlap)
+    for title, options in CASES.items():
+        times = blocked(root, **options)
         ours, theirs = (statistics.median(times[name][REHEARSALS:]) for name in ("stepsafe", "DCP"))
         rehearsals = " and ".join(f"{each:.0f}" for each in times["stepsafe"][:REHEARSALS])
         print(f"{title}: stepsafe blocks {ours:.1f}, and {rehearsals} in the first saves; DCP {theirs:.1f}")
-        if overlap is None:
-            judge("blocked / DCP", ours / theirs, 0.1)
+        judge("blocked / DCP", ours / theirs, 0.1)
     torch.set_num_threads(threads)

@@ -170,7 +170,7 @@ class Writer:
         try:
             copy = self._stager.start(snapshot, request.entry.position.name + self._file_suffix, final, captured.defer)
             self.in_flight = self._background.submit(self._store, request, copy, others, began)
-            self._background.submit(self._tidy)
+            self._background.submit(self._tidy, request.entry)
         except BaseException as error:
             interrupted = StoreError(f"A save to {self._stream.label} was interrupted. Open a new writer.")
             self._failure = error if isinstance(error, Exception) else interrupted
@@ -190,7 +190,7 @@ class Writer:
         with self._failing_for_good():
             write = partial(copy_files, source, manifest.contents, self._stream, entry.position.name)
             self._finish(request, write, time.perf_counter())
-            self._committer.tidy()
+        self._tidy(entry)
         return entry
 
     def wait(self) -> None:
@@ -261,7 +261,6 @@ class Writer:
         written = write()
         self._newest = request.entry, self._committer.commit(request, written.contents)
         self.history.append(request.entry)
-        self._committer.expire(*self._newest)
         self.stats.saves += 1
         self.stats.bytes_written += written.bytes_written
         self.stats.last_stall_seconds = written.stall_seconds
@@ -269,10 +268,11 @@ class Writer:
         self.stats.last_background_cpu_seconds = written.cpu_seconds + time.thread_time() - cpu_began
         return request.entry
 
-    def _tidy(self) -> None:
-        """No caller needs to wait for old files to go, and the next save's copy can overlap it."""
-        if self._failure is None:
+    def _tidy(self, entry: CheckpointId) -> None:
+        """No caller needs to wait for old checkpoints to go, and the next save's copy can overlap it."""
+        if self._failure is None and self._newest is not None and self._newest[0] == entry:
             try:
+                self._committer.expire(*self._newest)
                 self._committer.tidy()
             except BaseException as error:
                 self._failure = error

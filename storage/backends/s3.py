@@ -218,7 +218,8 @@ class S3Files(Files):
             arguments["Body"] = _Upload(memoryview(body), self._signs_of_life())
             # The server refuses a body that was damaged on the way. botocore would copy it twice to send this.
             if client.meta.config.request_checksum_calculation == "when_supported" and "ChecksumAlgorithm" not in extra:
-                extra["ChecksumCRC32"] = base64.b64encode(zlib.crc32(body).to_bytes(4, "big")).decode()
+                crc = base64.b64encode(zlib.crc32(body).to_bytes(4, "big")).decode()
+                extra |= {"ChecksumAlgorithm": "CRC32", "ChecksumCRC32": crc}
         reply: dict[str, Any] = getattr(client, method)(Bucket=self._bucket, **extra, **arguments)
         return reply
 

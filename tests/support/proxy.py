@@ -1,11 +1,13 @@
 """A loopback HTTP proxy that breaks requests on demand."""
 
+import base64
 import contextlib
 import http.client
 import http.server
 import socket
 import struct
 import threading
+import zlib
 from urllib.parse import urlsplit
 
 
@@ -53,6 +55,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             fault, code = 400, "ExpiredToken"
         if fault == "flipped bit":
             fault, body = None, bytes([body[0] ^ 1]) + body[1:]
+            # SeaweedFS ignores this header, so answer as AWS does.
+            claimed = base64.b64decode(self.headers.get("x-amz-checksum-crc32", ""))
+            if claimed and int.from_bytes(claimed) != zlib.crc32(body):
+                fault, code = 400, "BadDigest"
         if fault == "silence":
             self.server.closing.wait()
         if fault in ("reset", "silence"):

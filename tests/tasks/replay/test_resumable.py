@@ -7,6 +7,7 @@ import random
 import signal
 import subprocess
 import sys
+import threading
 from types import MethodType
 
 import diffusers as d
@@ -16,6 +17,7 @@ import torch
 
 import stepsafe
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.backends.files import Files
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
@@ -153,7 +155,7 @@ def test_other_inputs_to_the_loop_diverge(tmp_path):
 @pytest.mark.parametrize("kind", ["data", "manifests"])
 @pytest.mark.parametrize("step", [1, 2, 4])
 def test_damage_cuts_the_journal(step, kind, tmp_path, caplog):
-    pause(*tiny.ddpm(), tmp_path, steps=4)
+    pause(*tiny.ddpm(), tmp_path, steps=4, every_steps=1)
     flip_a_bit(tmp_path, step, kind=kind)
     output, calls = resume(tiny.ddpm, tmp_path)
     assert_same(output, call(*tiny.ddpm()))
@@ -171,7 +173,7 @@ def test_a_missing_step_cuts_the_journal(tmp_path):
 
 
 def test_damage_to_a_finished_call_is_mended(tmp_path):
-    expected, _ = resume(tiny.ddpm, tmp_path)
+    expected, _ = resume(tiny.ddpm, tmp_path, every_steps=1)
     flip_a_bit(tmp_path, 5)
     output, calls = resume(tiny.ddpm, tmp_path)
     assert_same(output, expected)
@@ -180,7 +182,7 @@ def test_damage_to_a_finished_call_is_mended(tmp_path):
 
 @pytest.mark.parametrize(("stream", "step", "calls"), [("main-state", 5, 2), ("main", 5, 2), ("main", 2, 6)])
 def test_damage_with_a_feature_cache(stream, step, calls, tmp_path):
-    pause(*with_cache("taylorseer"), tmp_path, steps=5)
+    pause(*with_cache("taylorseer"), tmp_path, steps=5, every_steps=1)
     flip_a_bit(tmp_path, step, stream)
     output, computed = resume(lambda: with_cache("taylorseer"), tmp_path)
     assert_same(output, call(*with_cache("taylorseer")))
@@ -434,3 +436,17 @@ def test_a_signal_after_the_last_step_is_not_swallowed(tmp_path):
     with pytest.raises(stepsafe.Paused):
         start(call_and_interrupt_the_decoder, str(tmp_path)).result()
     assert resume(tiny.sd, tmp_path)[1] == 0
+
+
+@pytest.mark.parametrize("build", [tiny.ddpm, lambda: with_cache("taylorseer")], ids=["plain", "with a model state"])
+def test_by_default_no_step_waits_for_the_store(build, tmp_path, monkeypatch):
+    """The first save lands only once the last step has begun."""
+    (pipe, arguments), last_step, write = build(), threading.Event(), Files.write
+    expected = call(pipe, arguments)
+    monkeypatch.setattr(Files, "write", lambda *given: last_step.wait(60) and write(*given))
+    with listening(lambda progress: progress.step == STEPS - 1 and last_step.set()):
+        assert_same(resume(build, tmp_path)[0], expected)
+    assert CheckpointStore(tmp_path).steps() in ([1, STEPS], [1, STEPS - 1, STEPS])
+    output, calls = resume(build, tmp_path)
+    assert_same(output, expected)
+    assert calls == 0

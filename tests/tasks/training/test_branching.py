@@ -186,7 +186,7 @@ def test_s3_copies_a_checkpoint_by_itself_if_it_can(s3_url, proxy, command, serv
 
     if not server_copies:
         proxy.fault = refuse_first_request
-    arguments = {"fork": [f"{job}@1", other], "rewind": [f"{job}@1", "--yes"], "mirror": [job, other]}[command]
+    arguments = {"fork": [f"{job}@1", other], "rewind": [f"{job}@1"], "mirror": [job, other]}[command]
     assert invoke(command, *arguments).returncode == 0
     assert exactly(CheckpointStore(job if command == "rewind" else other).load(1).state) == expected
     assert (proxy.bytes_received < 100_000) == server_copies

@@ -21,8 +21,8 @@ from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Retention
 from stepsafe.storage.job import Identity
 from stepsafe.storage.store import Captured, CheckpointStore, Writer, check_staging_limit
-from stepsafe.storage.tensors.shards import shares_of, with_local_shards
-from stepsafe.storage.tensors.snapshot import Share, Snapshot
+from stepsafe.storage.tensors.shards import portions_of, with_local_shards
+from stepsafe.storage.tensors.snapshot import Portion, Snapshot
 from stepsafe.storage.tensors.staging import Copy, Written
 
 T = TypeVar("T")
@@ -180,9 +180,9 @@ def open_writer(
 
 
 class _RanksWriter(Writer):
-    """Each rank writes its own shards and shares, and rank 0 commits one manifest once all of them are durable.
+    """Each rank writes its own shards and portions, and rank 0 commits one manifest once all of them are durable.
 
-    A save blocks until rank 0 has dealt out the shares, and for this rank's copy. The background thread does the rest
+    A save blocks until rank 0 has dealt out the portions, and for this rank's copy. The background thread does the rest
     of the talking.
     """
 
@@ -193,20 +193,20 @@ class _RanksWriter(Writer):
         self._requests = ThreadPoolExecutor(1, "stepsafe-store")
 
     def _snapshot_of(self, captured: Captured) -> Snapshot:
-        """Rank 0's holds the whole tree. Any other rank's holds only its shards and its shares, by path."""
+        """Rank 0's holds the whole tree. Any other rank's holds only its shards and its portions, by path."""
         ranks, layout, first = self._ranks, self._stager.layout, list[Snapshot]()
 
-        def lay_out() -> list[list[Share]]:
+        def lay_out() -> list[list[Portion]]:
             first.append(Snapshot.of(whole, frozen, captured.views, layout, captured.replicated, ranks.size))
-            return first[0].layout.shares
+            return first[0].layout.portions
 
         whole, shards = with_local_shards(captured.state)
         with torch.no_grad():
             frozen = [getattr(tensor, "to_local", tensor.detach)() for tensor in captured.frozen]
-        shares = ranks.first(lay_out)
+        portions = ranks.first(lay_out)
         if ranks.rank == 0:
             return first[0]
-        own = shares_of(whole, shares[ranks.rank - 1]) if shares[ranks.rank - 1] else {}
+        own = portions_of(whole, portions[ranks.rank - 1]) if portions[ranks.rank - 1] else {}
         return Snapshot.of(shards | own, frozen, None, layout)
 
     def _why_void(self, copy: Copy) -> str | None:

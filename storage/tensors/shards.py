@@ -1,4 +1,4 @@
-"""Tensors that several ranks write: shards of split ones, shares of replicated ones, and where they all end up."""
+"""Tensors that several ranks write: shards of split ones, portions of replicated ones, and where they all end up."""
 
 from __future__ import annotations
 
@@ -13,11 +13,11 @@ import torch
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.manifest import Contents, overlaps_itself
-from stepsafe.storage.tensors.snapshot import Share
+from stepsafe.storage.tensors.snapshot import Portion
 from stepsafe.storage.tensors.tree import DEEPEST, TORCH_DTYPES, Decoder, Flattened, LocalShards, child_path
 
-_SHARE = "_share "
-"""With the number of a row in rank 0's table after it, the path of another rank's share of that tensor."""
+_PORTION = "_portion "
+"""With the number of a row in rank 0's table after it, the path of another rank's portion of that tensor."""
 
 
 class Sharded(NamedTuple):
@@ -103,33 +103,35 @@ def _offsets(shape: torch.Size, mesh: Any, placements: tuple[Any, ...]) -> tuple
     return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
 
 
-def shares_of(state: Any, shares: Sequence[Share]) -> dict[str, torch.Tensor]:
-    """This rank's shares of replicated tensors, under the paths by which `merge_shards` knows them."""
+def portions_of(state: Any, portions: Sequence[Portion]) -> dict[str, torch.Tensor]:
+    """This rank's portions of replicated tensors, under the paths by which `merge_shards` knows them."""
     flat, found, seen = Flattened(state), {}, set()
     by_path = dict(zip(flat.names, flat.tensors, strict=True))
-    for share in shares:
-        if (tensor := by_path.get(share.path)) is None:
+    for portion in portions:
+        if (tensor := by_path.get(portion.path)) is None:
             continue  # a trial save assumes that all ranks have the same, and a real one is checked as it is merged
-        is_whole = share.end - share.start == tensor.numel()
-        part = tensor if is_whole else tensor.detach().reshape(-1)[share.start : share.end]
-        # Tensors that look into one storage would be stored as windows, and a share needs bytes of its own.
+        is_whole = portion.end - portion.start == tensor.numel()
+        part = tensor if is_whole else tensor.detach().reshape(-1)[portion.start : portion.end]
+        # Tensors that look into one storage would be stored as windows, and a portion needs bytes of its own.
         storage = part.untyped_storage().data_ptr()
         is_window = storage in seen or overlaps_itself(part.shape, part.stride())
-        found[f"{_SHARE}{share.row} {share.path}"] = part.detach().clone() if is_window else part
+        found[f"{_PORTION}{portion.row} {portion.path}"] = part.detach().clone() if is_window else part
         seen.add(storage)
     return found
 
 
 def merge_shards(own: Contents, others: Sequence[Contents]) -> Contents:
-    """Enter the other ranks' shards in rank 0's tree, and their shares in its table."""
+    """Enter the other ranks' shards in rank 0's tree, and their portions in its table."""
     tensors, files = list(own.tensors), dict(own.files)
     stored = shards_by_path(own)
     for other in others:
         found = shards_by_path(other)
-        shares = {found.pop(path).shards[0][1]: int(path.split()[1]) for path in list(found) if path.startswith(_SHARE)}
-        for number, row in shares.items():
+        portions = {
+            found.pop(path).shards[0][1]: int(path.split()[1]) for path in list(found) if path.startswith(_PORTION)
+        }
+        for number, row in portions.items():
             tensors[row] = replace(tensors[row], pieces=tensors[row].pieces + other.tensors[number].pieces)
-        kept = [number for number in range(len(other.tensors)) if number not in shares]
+        kept = [number for number in range(len(other.tensors)) if number not in portions]
         numbers = {old: new for new, old in enumerate(kept, len(tensors))}
         for each in (other.tensors[number] for number in kept):
             tensors.append(each if each.base is None else replace(each, base=numbers[each.base]))

@@ -30,7 +30,7 @@ from stepsafe.storage.tensors.tree import DTYPE_NAMES, Flattened
 
 _WIDEST_ELEMENT = 16
 _LONGEST_NAME = 300
-_SMALLEST_SHARED = 4 << 10
+_SMALLEST_DEALT = 4 << 10
 
 _ALIGNMENT = 64
 _HEADER_ALLOWANCE = 128
@@ -57,7 +57,7 @@ class Snapshot:
     ) -> Snapshot:
         """`layout` is an earlier snapshot's. It is used again if it still fits, which is much quicker.
 
-        Each of the `ranks` gets a share of the `replicated` tensors to write, and this snapshot holds the first.
+        Each of the `ranks` gets a portion of the `replicated` tensors to write, and this snapshot holds the first.
         """
         flat, attachments = Flattened(state), {}
         for path, data in (views or {}).items():
@@ -75,7 +75,7 @@ class Snapshot:
         return Snapshot(flat.tree, attachments, layout.table.sources(flat.tensors), layout)
 
 
-class Share(NamedTuple):
+class Portion(NamedTuple):
     """Elements of a replicated tensor, in row-major order, that one rank writes."""
 
     row: int
@@ -94,29 +94,29 @@ class Layout:
         self.table = table
         rows = range(len(table.rows))
         frozen = {row for row in rows if frozen_numbers.issuperset(table.users.get(row, [row]))}
-        self.shares = _deal(table, [row for row in replicated if row not in frozen], ranks)
+        self.portions = _deal(table, [row for row in replicated if row not in frozen], ranks)
         """What each rank after the first writes."""
         own = [math.prod(row.shape) for row in table.rows]
-        for share in itertools.chain.from_iterable(self.shares):
-            own[share.row] = min(own[share.row], share.start)
+        for portion in itertools.chain.from_iterable(self.portions):
+            own[portion.row] = min(own[portion.row], portion.start)
         self.frozen_files = _pack(table.rows, sorted(frozen), own)
         self.live_files = _pack(table.rows, (row for row in rows if row not in frozen), own)
 
 
-def _deal(table: TensorTable, replicated: Sequence[int], ranks: int) -> list[list[Share]]:
+def _deal(table: TensorTable, replicated: Sequence[int], ranks: int) -> list[list[Portion]]:
     """Lay the tensors end to end, and cut that into a stretch for each rank. Returns all but the first."""
     uses = Counter(table.paths)  # the other ranks find a tensor by its path
     rows = [row for row in replicated if uses[table.paths[row]] == 1 and table.rows[row].base is None]
-    rows = [row for row in rows if table.rows[row].size >= _SMALLEST_SHARED]
-    shares: list[list[Share]] = [[] for _ in range(ranks)]
+    rows = [row for row in rows if table.rows[row].size >= _SMALLEST_DEALT]
+    portions: list[list[Portion]] = [[] for _ in range(ranks)]
     stretch, before = -(-sum(table.rows[row].size for row in rows) // ranks), 0
     for row in rows:
         size, itemsize = table.rows[row].size, DTYPES[table.rows[row].dtype].itemsize
         for rank in range(before // stretch, (before + size - 1) // stretch + 1):
             start, end = (min(max(cut * stretch - before, 0), size) // itemsize for cut in (rank, rank + 1))
-            shares[rank] += [Share(row, table.paths[row], start, end)] * (start < end)
+            portions[rank] += [Portion(row, table.paths[row], start, end)] * (start < end)
         before += size
-    return shares[1:]
+    return portions[1:]
 
 
 def _geometry(tensors: Sequence[torch.Tensor]) -> list[tuple[Any, ...]]:

@@ -1,7 +1,7 @@
 """Copying a save's large tensors beside the next forward and backward pass, and knowing that none was written to.
 
-On a CPU each gets a mark: torch's copy-on-write flag, which goes as soon as anything asks to write to its memory. A
-copy that ends with every mark in place is whole. Code that keeps a raw address never asks, so a tensor is copied late
+On a CPU each gets torch's copy-on-write flag, which goes as soon as anything asks to write to its memory. A
+copy that ends with every flag in place is whole. Code that keeps a raw address never asks, so a tensor is copied late
 only after two rehearsals in which its bytes stayed the same too.
 
 A GPU's graphs and collectives write without the host's knowledge, so there the tensors are cloned on the device.
@@ -26,7 +26,7 @@ from .tensors import PLAIN_TENSORS
 Tensors = dict[str, torch.Tensor]
 
 REHEARSALS = 2
-# A smaller tensor is copied about as quickly as it is marked.
+# A smaller tensor is copied about as quickly as it is flagged.
 SMALLEST_DEFERRED = 32 << 10
 _RESTLESS = -1
 _SPARE_DEVICE_MEMORY = 1.2
@@ -35,11 +35,11 @@ _SPARE_DEVICE_MEMORY = 1.2
 class Deferral:
     """The tensors of one save that are copied late, by name."""
 
-    def __init__(self, marked: Tensors, clones: Tensors, thread: ThreadPoolExecutor) -> None:
-        self.tensors = marked | clones
+    def __init__(self, flagged: Tensors, clones: Tensors, thread: ThreadPoolExecutor) -> None:
+        self.tensors = flagged | clones
         self.objection: Callable[[], str | None] = lambda: None
         """Asked once the copy has ended, before the loop may write again. An answer voids the save."""
-        self.marked, self._thread = marked, thread
+        self.flagged, self._thread = flagged, thread
         self.copied: Future[str | None] | None = None
         self._streams = {device: torch.cuda.Stream(device) for device in {each.device for each in clones.values()}}
         for device, stream in self._streams.items():
@@ -66,7 +66,7 @@ class Deferral:
         return self.copied
 
     def _tear(self) -> str | None:
-        written = next((name for name, tensor in self.marked.items() if not _is_marked(tensor)), None)
+        written = next((name for name, tensor in self.flagged.items() if not _is_flagged(tensor)), None)
         return written and f"{written} was written to while it was being copied"
 
 
@@ -94,11 +94,11 @@ class Overlap:
         return self._on_cpu and REHEARSALS in self._quiet_rehearsals.values()
 
     def defer(self, tensors: Mapping[str, torch.Tensor]) -> Deferral:
-        """Choose those that are copied late. Call it after the last `data_ptr()`, which removes a mark."""
+        """Choose those that are copied late. Call it after the last `data_ptr()`, which removes a flag."""
         large = {name: each for name, each in tensors.items() if each.nbytes >= SMALLEST_DEFERRED}
-        marked = self._mark_quiet(large) if self._on_cpu else {}
-        self._deferral = Deferral(marked, self._clone_on_gpus(large) if self._on_gpu else {}, self._thread)
-        if self._hook is None and (marked or self._rehearsal):
+        flagged = self._flag_quiet(large) if self._on_cpu else {}
+        self._deferral = Deferral(flagged, self._clone_on_gpus(large) if self._on_gpu else {}, self._thread)
+        if self._hook is None and (flagged or self._rehearsal):
             self._hook = register_optimizer_step_pre_hook(self._before_optimizer)
         return self._deferral
 
@@ -114,17 +114,17 @@ class Overlap:
         if self._hook is not None:
             self._hook.remove()
 
-    def _mark_quiet(self, tensors: Tensors) -> Tensors:
+    def _flag_quiet(self, tensors: Tensors) -> Tensors:
         quiet: Tensors = {}
         unknown: Tensors = {}
         for name, tensor in tensors.items():
             rehearsals = self._quiet_rehearsals.get(name, 0)
-            if rehearsals != _RESTLESS and _can_be_marked(tensor):
+            if rehearsals != _RESTLESS and _can_be_flagged(tensor):
                 # Detached, so that it keeps its memory and shape whatever is assigned to `.data`.
                 (quiet if rehearsals == REHEARSALS else unknown)[name] = tensor.detach()
         words = {name: _words_of(tensor) for name, tensor in unknown.items()}
-        self._rehearsal = {name: (each, _sum(each)) for name, each in words.items() if _mark(each)}
-        return {name: tensor for name, tensor in quiet.items() if _mark(tensor)}
+        self._rehearsal = {name: (each, _sum(each)) for name, each in words.items() if _flag(each)}
+        return {name: tensor for name, tensor in quiet.items() if _flag(tensor)}
 
     def _clone_on_gpus(self, tensors: Tensors) -> Tensors:
         on_gpus = {name: tensor for name, tensor in tensors.items() if tensor.is_cuda}
@@ -156,7 +156,7 @@ class Overlap:
     def _release(self, wholly: bool = False) -> None:
         """Let the loop write again. A copy from clones holds nothing up, unless it must end `wholly`."""
         deferral = self._deferral
-        if deferral is None or os.getpid() != self._process or not (wholly or deferral.marked or self._rehearsal):
+        if deferral is None or os.getpid() != self._process or not (wholly or deferral.flagged or self._rehearsal):
             return
         began, self._deferral = time.perf_counter(), None
         if deferral.copied is not None:
@@ -165,22 +165,22 @@ class Overlap:
                 self._on_cpu = self._on_gpu = False  # or a loop could void save after save
         rehearsal, self._rehearsal = self._rehearsal, {}
         for name, (words, before) in rehearsal.items():
-            is_quiet = _is_marked(words) and _sum(words) == before
+            is_quiet = _is_flagged(words) and _sum(words) == before
             self._quiet_rehearsals[name] = self._quiet_rehearsals.get(name, 0) + 1 if is_quiet else _RESTLESS
-        for tensor in (*deferral.marked.values(), *(words for words, _ in rehearsal.values())):
-            tensor.data_ptr()  # removes the mark
-        deferral.marked = {}
+        for tensor in (*deferral.flagged.values(), *(words for words, _ in rehearsal.values())):
+            tensor.data_ptr()  # removes the flag
+        deferral.flagged = {}
         self._waited += time.perf_counter() - began
 
 
-def _can_be_marked(tensor: torch.Tensor) -> bool:
+def _can_be_flagged(tensor: torch.Tensor) -> bool:
     """Memory that NumPy, a file or another process shares is not resizable, and is written to without asking."""
     if not tensor.is_cpu or type(tensor) not in PLAIN_TENSORS:
         return False
-    return tensor.untyped_storage().resizable() and _marks_work()
+    return tensor.untyped_storage().resizable() and _flags_work()
 
 
-def _mark(tensor: torch.Tensor) -> bool:
+def _flag(tensor: torch.Tensor) -> bool:
     """The clone is dropped at once, so the memory never has a second owner and never moves."""
     try:
         torch._lazy_clone(tensor)
@@ -189,17 +189,17 @@ def _mark(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _is_marked(tensor: torch.Tensor) -> bool:
+def _is_flagged(tensor: torch.Tensor) -> bool:
     return bool(torch._C._is_cow_tensor(tensor))  # type: ignore[attr-defined]
 
 
 @functools.cache
-def _marks_work() -> bool:
+def _flags_work() -> bool:
     """Both of torch's names are private, so they are tried before they are trusted."""
     probe = torch.zeros(4, device="cpu")
     try:
-        stays = _mark(probe) and probe.sum().item() == 0 and _is_marked(probe)
-        return stays and not _is_marked(probe.data.add_(1))
+        stays = _flag(probe) and probe.sum().item() == 0 and _is_flagged(probe)
+        return stays and not _is_flagged(probe.data.add_(1))
     except AttributeError:
         return False
 

@@ -233,7 +233,7 @@ def drill_job(
         cleanup.callback(open_files(scratch).delete_tree, "")
 
         def trial(spec: JobSpec, label: str, interval: int | None = None) -> _Trial:
-            return _Trial(_rehearsal(spec, f"{scratch}/{label}", interval), folder / label, steps, cleanup)
+            return _Trial(_elsewhere(spec, f"{scratch}/{label}", interval), folder / label, steps, cleanup)
 
         reference = (
             _BareProgram(spec, trial, folder, steps, cleanup) if isinstance(spec, CommandJob) else _SameJob(spec, trial)
@@ -344,7 +344,7 @@ class _BareProgram:
         return [_UNSEEN]
 
 
-def _rehearsal(spec: JobSpec, store: str, interval: int | None) -> JobSpec:
+def _elsewhere(spec: JobSpec, store: str, interval: int | None) -> JobSpec:
     """The same work in another place, with nothing that reaches outside it."""
     fields: dict[str, Any] = {**spec.model_dump(), **LivenessSpec().model_dump(), "store": store, "retries": 0}
     if interval is not None:

@@ -122,7 +122,7 @@ class Capturer:
     def _defer(self, unchecked: dict[str, Any], tensors: Mapping[str, torch.Tensor]) -> Deferral:
         """Weights that are copied late are checked late. NaN voids the save, and the next one then refuses it."""
         deferral = self._overlap.defer(tensors)
-        guarded = {tensor.untyped_storage() for tensor in deferral.marked.values()} if unchecked else set()
+        guarded = {tensor.untyped_storage() for tensor in deferral.flagged.values()} if unchecked else set()
         late = {name: each for name, each in unchecked.items() if torch.is_tensor(each)}
         late = {name: each for name, each in late.items() if each.untyped_storage() in guarded}
         broken = non_finite({name: each for name, each in unchecked.items() if name not in late})

@@ -208,7 +208,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-def test_marks_change_no_result(tmp_path, late, name):
+def test_flags_change_no_result(tmp_path, late, name):
     def checkpoints(url, **options):
         with stepsafe.Run(url, every_steps=1, keep_last=None, device="cpu", **options) as run:
             layer, inputs = LAYERS[name]()

@@ -6,7 +6,7 @@ BIN := .venv/bin
 PYTEST := $(BIN)/pytest --no-loadscope-reorder
 LINKS := $(addprefix stepsafe/,deployments flows storage tasks)
 
-.PHONY: demo test test-quick test-slow test-oldest lint format benchmark s3-server constraints
+.PHONY: demo test test-quick test-slow test-oldest test-clusters lint format benchmark s3-server constraints
 
 demo: .venv/has-base  ## generate, get killed, resume, and compare with plain diffusers
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,16 @@ test-oldest: .venv/has-dev .tools/oldest/has-frameworks  ## programs, in an envi
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$(@D)" --channel conda-forge python=3.10 'pytorch=2.6.*=cpu*' numpy=1.26 pip
 	$(@D)/bin/pip install --quiet transformers==4.54.1 'lightning==2.4.*' accelerate==1.6.0
 	touch $@
+
+test-clusters: .venv/has-clusters .tools/minio/bin/minio .tools/azurite/node_modules  ## the clouds' stores, emulated on loopback
+	@command -v fusermount3 >/dev/null || { echo "The test of a mounted bucket needs fusermount3: apt-get install fuse3"; exit 1; }
+	STEPSAFE_TESTS_CLUSTERS=1 $(PYTEST) tests/clusters tests/storage/backends/test_conformance.py
+
+.tools/minio/bin/minio:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/minio" --channel conda-forge minio-server rclone
+
+.tools/azurite/node_modules:
+	mkdir -p $(@D) && cd $(@D) && echo {} > package.json && npm install --silent --no-audit --no-fund azurite@3.35.0
 
 lint: .venv/has-dev | $(LINKS)
 	$(BIN)/ruff check .

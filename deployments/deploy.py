@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import UUID
@@ -21,6 +22,7 @@ from stepsafe.deployments import pools, recovery, rescue
 from stepsafe.deployments.form import form_schema
 from stepsafe.flows import flow_of, supplies
 from stepsafe.flows.supplies import read_block, ship
+from stepsafe.storage.backends import open_files
 from stepsafe.storage.errors import BadInput, JobChanged, StoreError
 from stepsafe.tasks.kinds import kind_of
 from stepsafe.tasks.options import time_zone
@@ -134,6 +136,9 @@ def _check_job(spec: JobSpec, remote: bool) -> None:
 
 
 def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, parameter: dict[str, Any]) -> None:
+    with suppress(StoreError):  # `doctor` names what cannot be looked at
+        if cost := open_files(spec.store).why_deleted_files_cost():
+            logger.warning("%s", cost)
     if not pools.is_remote(client, pool):
         return
     if "://" not in spec.store or spec.store.startswith("file://"):

@@ -67,13 +67,31 @@ def store_credentials(client: SyncPrefectClient, reference: str) -> dict[str, st
     """Environment variables from an AWS or MinIO credentials block, or from a Secret that holds a mapping of them."""
     data: dict[str, Any] = read_block(client, reference, "--credentials").data
     fields = {**data, **(data.get("aws_client_parameters") or {})}
-    variables = data.get("value") or {name: fields[key] for key, name in _S3_VARIABLES.items() if fields.get(key)}
+    variables = data.get("value") or _s3_variables(fields, reference)
     if not variables or not isinstance(variables, dict):
         raise BadInput(
             f'--credentials: "{reference}" must be an AWS or MinIO credentials block, '
             'or a Secret block that holds JSON such as {"AWS_ACCESS_KEY_ID": "..."}.'
         )
     return {name: str(value) for name, value in variables.items()}
+
+
+def _s3_variables(fields: dict[str, Any], reference: str) -> dict[str, Any]:
+    """What no variable can express is refused, or the job would run as another identity than the block's."""
+    if fields.get("assume_role_arn"):
+        raise BadInput(
+            f'--credentials: "{reference}" has assume_role_arn, which stepsafe does not follow. Give the pool worker '
+            "that role, or an AWS profile with `role_arn`, and name only that profile in the block."
+        )
+    if fields.get("verify") is False:
+        raise BadInput(f'--credentials: "{reference}" turns `verify` off. Give it the path of a CA bundle instead.')
+    variables = {name: fields[key] for key, name in _S3_VARIABLES.items() if fields.get(key)}
+    if fields.get("profile_name") and "AWS_ACCESS_KEY_ID" not in variables:  # the block's own keys come first
+        # Empty, because keys in the pool worker's environment would win over the profile.
+        variables |= {"AWS_PROFILE": fields["profile_name"], "AWS_ACCESS_KEY_ID": ""}
+    if isinstance(bundle := fields.get("verify_cert_path") or fields.get("verify"), str):
+        variables["AWS_CA_BUNDLE"] = bundle
+    return variables
 
 
 class ShippedCode(BaseModel):

@@ -35,7 +35,9 @@ class Claim:
         """Take the next number after every stored claim, and after `above`."""
         while True:
             number = max([above, *stream.claim_numbers()]) + 1
-            if stream.files.create(stream.claim_path(number), seal({"nonce": os.urandom(16).hex()})):
+            path, nonce = stream.claim_path(number), seal({"nonce": os.urandom(16).hex()})
+            if stream.files.create(path, nonce):
+                stream.files.check_fencing(path, nonce)
                 return Claim(stream, number)
 
     def fence(self) -> None:

@@ -43,7 +43,7 @@ _LAST = Position(sys.maxsize, 0)
 
 logger = logging.getLogger(__name__)
 
-HUB_INTERVAL_SECONDS = 300.0
+HUB_INTERVAL_SECONDS = 3600.0  # its history keeps every copy, and counts against the quota
 RETRY_SECONDS = 30.0
 GRACE_SECONDS = 10.0
 # The other store may have claims that never reached the mirror, and a writer may still hold one.

@@ -9,10 +9,12 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from stepsafe.tasks.process.child import starting_up
-from tests.support import processes, s3
+from tests.support import processes, s3, stores
 from tests.support.proxy import FaultyProxy
 
 pytest.register_assert_rewrite("tests.support.stack")
+pytest_plugins = ["tests.support.stores"]
+collect_ignore = [] if stores.WANTED else ["clusters"]
 
 # Before anything imports a library that reads them: no usage reports, and no cloud metadata look-ups.
 os.environ.update(
@@ -20,6 +22,8 @@ os.environ.update(
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
     HF_HUB_DISABLE_TELEMETRY="1",
     AWS_EC2_METADATA_DISABLED="true",
+    NO_GCE_CHECK="true",
+    GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     HF_ASSETS_CACHE=tempfile.mkdtemp(prefix="stepsafe-assets-"),
     STEPSAFE_NOTICE_URL="http://127.0.0.1:9",
     # A spare would add seconds of imports to every job. The tests of recovery turn it on.
@@ -143,11 +147,13 @@ def proxy(s3_url, s3_endpoint, monkeypatch):
         yield proxy
 
 
-@pytest.fixture(params=["disk", "memory", pytest.param("s3", marks=pytest.mark.sweep)])
+@pytest.fixture(
+    params=stores.NAMES if stores.WANTED else ["disk", "memory", pytest.param("s3", marks=pytest.mark.sweep)]
+)
 def any_url(request, tmp_path):
     """A fresh folder on each kind of store."""
-    if request.param == "s3":
-        return request.getfixturevalue("s3_url")
+    if request.param not in ("disk", "memory"):
+        return request.getfixturevalue(f"{request.param}_url")
     return str(tmp_path / "store") if request.param == "disk" else f"memory://{uuid.uuid4().hex}"
 
 

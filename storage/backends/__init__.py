@@ -13,7 +13,7 @@ from stepsafe.storage.errors import BadInput
 
 _SCHEME = re.compile(r"([A-Za-z][A-Za-z0-9+.:_-]*)://")
 _PASSWORD = re.compile(r"(?<=://)([^/:@]*):[^/]*@")
-_EXTRAS = {"gs": "gcs", "gcs": "gcs", "abfs": "azure", "az": "azure"}
+_EXTRAS = {"gs": "gcs", "gcs": "gcs", "abfs": "azure", "abfss": "azure", "az": "azure"}
 
 
 def open_files(url: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Files:
@@ -39,6 +39,7 @@ def open_files(url: str | os.PathLike[str], storage_options: Mapping[str, Any] |
 def _open_with_fsspec(url: str, scheme: str, storage_options: Mapping[str, Any]) -> Files:
     import fsspec
 
+    from stepsafe.storage.backends.clouds import AzureFiles, GoogleFiles
     from stepsafe.storage.backends.generic import FsspecFiles
 
     shown = _PASSWORD.sub(r"\1@", url)
@@ -48,7 +49,8 @@ def _open_with_fsspec(url: str, scheme: str, storage_options: Mapping[str, Any])
         install = isinstance(error, ImportError) and scheme in _EXTRAS
         fix = f"Install stepsafe's `{_EXTRAS[scheme]}` extra" if install else "Check the URL"
         raise BadInput(f"Cannot open {shown}: {str(error).replace(url, shown).rstrip('.')}. {fix}.") from error
-    return FsspecFiles(shown, filesystem, root)
+    kind = {"gcs": GoogleFiles, "azure": AzureFiles}.get(_EXTRAS.get(scheme, ""), FsspecFiles)
+    return kind(shown, filesystem, root)
 
 
 def default_store() -> str:

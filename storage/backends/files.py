@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import functools
 import itertools
@@ -27,11 +28,11 @@ _MOST_DOUBLINGS = 4
 _DEFAULT_TIMEOUT_SECONDS = 20.0
 _BYTES_PER_TIMEOUT = 16 << 20
 
-_NO_PERMISSION = "Check the permissions and credentials, or choose another store"
+NO_PERMISSION = "Check the permissions and credentials, or choose another store"
 _NOT_A_FOLDER = "A file is where a folder should be, or the reverse: choose another place"
 FULL = "Free some space and run again; earlier checkpoints are intact"
 _FIXES: dict[int | None, str] = {
-    **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], _NO_PERMISSION),
+    **dict.fromkeys([errno.EACCES, errno.EPERM, errno.EROFS], NO_PERMISSION),
     **dict.fromkeys([errno.ENOTDIR, errno.EISDIR, errno.EEXIST, errno.ELOOP], _NOT_A_FOLDER),
     **dict.fromkeys([errno.ENOSPC, errno.EDQUOT, errno.EFBIG], FULL),
     errno.ENAMETOOLONG: "Choose a shorter name",
@@ -48,6 +49,7 @@ class Files(ABC):
 
     url: str
     exclusive = True
+    _has_tried_again = False
 
     def locate(self, path: str) -> str:
         return f"{self.url}/{path}" if path else self.url
@@ -144,6 +146,13 @@ class Files(ABC):
             self.delete_all(unfinished)
         return unfinished
 
+    def check_fencing(self, path: str, data: bytes) -> None:  # noqa: B027  (most stores say what they lack)
+        """Warn if a second writer could go unnoticed here. `path` was just created with `data`."""
+
+    def why_deleted_files_cost(self) -> str | None:
+        """If the store goes on billing for what is deleted: why, and the fix. Raises StoreError if it will not say."""
+        return None
+
     def _request(self, verb: str, path: str, operation: Callable[[], T]) -> T:
         patience, began, request, answered = patience_with(self.url), time.monotonic(), object(), True
         try:
@@ -195,16 +204,24 @@ class Files(ABC):
     def _fix(self, error: Exception) -> str | None:
         """What the user must do about an error that no retry can cure; None if a retry may."""
         if isinstance(error, PermissionError):
-            return _NO_PERMISSION
+            return NO_PERMISSION
         if isinstance(error, UnicodeEncodeError):
             return "Set LANG=C.UTF-8, or choose a name in plain letters"
         if isinstance(error, NotImplementedError):
             return "This kind of store does not support it: choose another"
         return _FIXES.get(error.errno) if isinstance(error, OSError) else None
 
+    def _try_creating_again(self, path: str, data: bytes) -> None:
+        """Some servers ignore the condition of a create, and report nothing."""
+        if self.exclusive and not self._has_tried_again:
+            self._has_tried_again = True
+            with contextlib.suppress(Exception):  # a refusal is the good answer, and an outage is none
+                self._create(path, data)
+                self._lacks_exclusive_create()
+
     def _lacks_exclusive_create(self) -> None:
         self.exclusive = False
-        _say_once(
+        say_once(
             f"{self.url} has no exclusive create, so fencing is weaker there: "
             "two attempts that start at the same instant may not notice each other."
         )
@@ -282,5 +299,5 @@ def _describe(error: Exception) -> str:
 
 
 @functools.cache
-def _say_once(message: str) -> None:
+def say_once(message: str) -> None:
     logger.warning(message)

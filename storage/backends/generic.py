@@ -12,20 +12,21 @@ from stepsafe.storage.backends.files import Bytes, Files, join, request_timeout,
 
 T = TypeVar("T")
 
-# Where an upload appears whole or not at all, and can be made conditional.
-_OBJECT_STORES = {"memory", "gs", "gcs", "abfs", "az"}
 # fsspec's memory filesystem is one unguarded dict.
 _MEMORY_LOCK = threading.RLock()
 
 
 class FsspecFiles(Files):
+    _object_store = False
+    """Whether an upload appears whole or not at all, and can be made conditional."""
+
     def __init__(self, url: str, filesystem: Any, root: str) -> None:
         self.url = url
         self._filesystem = filesystem
         self._root = root.rstrip("/")
         protocols = {filesystem.protocol} if isinstance(filesystem.protocol, str) else set(filesystem.protocol)
         self._in_memory = "memory" in protocols
-        self._object_store = bool(protocols & _OBJECT_STORES)
+        self._object_store |= self._in_memory
 
     def _read(self, path: str, limit: int | None) -> bytes:
         def read() -> bytes:

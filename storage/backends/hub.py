@@ -12,11 +12,12 @@ from stepsafe.storage.backends.files import Bytes, join
 from stepsafe.storage.errors import BadInput, StoreError, StoreUnavailable
 
 _URL = re.compile(r"hf://(?!datasets/|spaces/|buckets/)([\w.-]+/[\w.-]+)(?:/([^@]*))?")
+FILES_IN_A_COMMIT = 100  # the most that the Hub advises
 _REFUSALS = (400, 401, 402, 403, 404)
 
 
 class HubUpload:
-    """Changes that appear together, as one commit: the Hub allows few commits an hour."""
+    """Changes that appear in their order, in few commits: the Hub allows few an hour."""
 
     def __init__(self, url: str, public: bool = False) -> None:
         match = _URL.fullmatch(url)
@@ -40,10 +41,10 @@ class HubUpload:
         self._operations.append(CommitOperationDelete(join(self._folder, path)))
 
     def commit(self, message: str) -> None:
-        if self._operations:
+        while some := self._operations[:FILES_IN_A_COMMIT]:
             with self._requesting():
-                self._api.create_commit(self._repository, self._operations, commit_message=message)
-            self._operations = []
+                self._api.create_commit(self._repository, some, commit_message=message)
+            del self._operations[:FILES_IN_A_COMMIT]
 
     @contextmanager
     def _requesting(self) -> Iterator[None]:

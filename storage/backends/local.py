@@ -5,17 +5,22 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import os
+import re
 import shutil
 import stat
 from collections.abc import Callable
 
-from stepsafe.storage.backends.files import Bytes, Files, temporary_beside
+import psutil
+
+from stepsafe.storage.backends.files import Bytes, Files, say_once, temporary_beside
 
 _BLOCK = 4096
 _O_DIRECT: int = getattr(os, "O_DIRECT", 0)
 # Below this, bypassing the page cache gains nothing.
 _SMALLEST_DIRECT = 1 << 20
+_BUCKET_MOUNTS = re.compile("rclone|s3fs|gcsfuse|blobfuse|goofys|geesefs|mountpoint-s3")
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
 
 
@@ -42,6 +47,10 @@ class LocalFiles(Files):
                     raise IsADirectoryError(errno.EISDIR, "it is a folder")
 
         self._request("write", path, look)
+
+    def check_fencing(self, path: str, data: bytes) -> None:
+        if mount := bucket_mount(self.url):
+            say_once(f"{self.url} cannot fence: {mount}.")
 
     def delete_if_empty(self) -> None:
         with contextlib.suppress(OSError):
@@ -144,6 +153,21 @@ class LocalFiles(Files):
                     raise
                 self._direct = False
         return transfer(0)
+
+
+@functools.cache
+def bucket_mount(path: str) -> str | None:
+    """If the path lies on a mount of a bucket, what is wrong with that."""
+    real = f"{os.path.realpath(path)}/"
+    mounts = [each for each in psutil.disk_partitions(all=True) if real.startswith(f"{each.mountpoint.rstrip('/')}/")]
+    mount = max(reversed(mounts), key=lambda each: len(each.mountpoint), default=None)
+    if not (mount and mount.fstype.startswith("fuse") and _BUCKET_MOUNTS.search(f"{mount.fstype} {mount.device}")):
+        return None
+    return (
+        f"{mount.mountpoint} is a bucket ({mount.device}) behind a mount that may cache listings and upload late. "
+        "Two attempts on different mounts would both go on saving, and a lost machine can take its last saves with it. "
+        "Name the bucket by its own URL, such as s3://BUCKET/FOLDER"
+    )
 
 
 def _rounded(size: int) -> int:

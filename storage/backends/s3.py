@@ -12,6 +12,7 @@ import contextlib
 import functools
 import io
 import json
+import logging
 import math
 import os
 import time
@@ -26,7 +27,9 @@ from botocore.config import Config
 
 from stepsafe.storage.backends.files import FULL, Bytes, Files, join, request_timeout
 from stepsafe.storage.backends.patience import patience_with
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, StoreError, StoreUnavailable
+
+logger = logging.getLogger(__name__)
 
 _EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired"}
 _RETRY_CODES = _EXPIRED_CODES | {
@@ -43,6 +46,10 @@ _RETRY_CODES = _EXPIRED_CODES | {
 }
 _RETRY_STATUSES = {408, 409, 429}
 _CREDENTIALS = "Check the S3 credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role)"
+_NO_CHECKSUMS = (
+    "If they are right, the server may not know upload checksums: set AWS_REQUEST_CHECKSUM_CALCULATION=when_required. "
+    "For Google Cloud Storage, use a gs:// URL"
+)
 _SETUP_ERRORS = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError, exceptions.ProfileNotFound)
 _MAKE_OBJECTS = ("put_object", "copy_object", "create_multipart_upload")
 _ONLY_FOR_AIOHTTP = ("connector_args", "http_session_cls", "warm_up_loader_caches")
@@ -72,7 +79,39 @@ class S3Files(Files):
                 self._call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
             return tuple(upload["Key"].removeprefix(prefix) for upload in uploads)
 
-        return self._request("delete", "", abort)
+        try:
+            return self._request("delete", "", abort)
+        except StoreUnavailable:
+            raise
+        except StoreError as error:
+            logger.warning(
+                f"Unfinished uploads under {self.url} stay, if there are any. {error} "
+                "This needs s3:ListBucketMultipartUploads and s3:AbortMultipartUpload."
+            )
+            return ()
+
+    def check_fencing(self, path: str, data: bytes) -> None:
+        self._try_creating_again(path, data)
+
+    def why_deleted_files_cost(self) -> str | None:
+        def rules() -> list[dict[str, Any]]:
+            try:
+                return list(self._call("get_bucket_lifecycle_configuration")["Rules"])
+            except exceptions.ClientError as error:
+                if _code(error) != "NoSuchLifecycleConfiguration":
+                    raise
+                return []
+
+        if self._request("inspect", "", lambda: self._call("get_bucket_versioning")).get("Status") != "Enabled":
+            return None
+        if any(_expires_versions(rule, self._folder_key("")) for rule in self._request("inspect", "", rules)):
+            return None
+        expiry = {"NoncurrentVersionExpiration": {"NoncurrentDays": 1}}
+        rule = {"ID": "stepsafe", "Status": "Enabled", "Filter": {"Prefix": self._folder_key("")}, **expiry}
+        return (
+            f'The bucket "{self._bucket}" has versioning on, so every deleted checkpoint stays on the bill. '
+            f"Add this rule to its lifecycle configuration: {json.dumps(rule)}"
+        )
 
     def copy_on_server(self, source: Files, source_path: str, path: str) -> bool:
         def copy() -> bool:
@@ -185,6 +224,8 @@ class S3Files(Files):
             return None
         if _code(error) == "NoSuchBucket":
             return f'Create the bucket "{self._bucket}", or check its name and AWS_ENDPOINT_URL'
+        if _code(error) == "SignatureDoesNotMatch" and error.operation_name in ("PutObject", "UploadPart"):
+            return f"{_CREDENTIALS}. {_NO_CHECKSUMS}"
         if _status(error) in (401, 403):
             return f"{_CREDENTIALS} and what they may do in this bucket"
         if _status(error) == 507:
@@ -288,6 +329,13 @@ def _connect(options: str, timeout: float, process: int, settings: tuple[tuple[s
     client.meta.events.register_last("before-call.s3", _fit_to_size)
     client.meta.events.register("before-parse.s3", _require_whole_reply)
     return _Session(client, given.req_kw, given.s3_additional_kwargs)
+
+
+def _expires_versions(rule: dict[str, Any], folder: str) -> bool:
+    """Whether a lifecycle rule removes the old versions of every file in the folder."""
+    conditions = rule.get("Filter") or {"Prefix": rule.get("Prefix", "")}
+    covers = set(conditions) == {"Prefix"} and folder.startswith(conditions["Prefix"])
+    return covers and rule["Status"] == "Enabled" and "NoncurrentVersionExpiration" in rule
 
 
 def _sizes(page: dict[str, Any], prefix: str) -> dict[str, int]:

@@ -235,9 +235,10 @@ def results(result):
 def test_doctor_tries_the_store_and_leaves_nothing(any_url):
     result = invoke("doctor", any_url, "--json")
     assert result.returncode == 0
-    assert results(result) == dict.fromkeys(
-        ["write", "exclusive create", "list", "delete", "Prefect API", "device"], "ok"
-    )
+    found = results(result)
+    assert found.pop("speed") != "failed"  # it may warn on a busy machine
+    checks = ["write", "exclusive create", "list", "delete", "deleted files", "Prefect API", "device"]
+    assert found == dict.fromkeys(checks, "ok")
     assert Job(any_url).files.walk() == {}
 
 

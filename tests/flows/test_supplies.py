@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
+import botocore.session
 import pytest
 
 from stepsafe.flows.report import verbatim
-from stepsafe.flows.supplies import ship
+from stepsafe.flows.supplies import ship, store_credentials
 from stepsafe.storage.errors import BadInput, JobFailed
+from tests.support import s3
 
 
 @pytest.fixture
@@ -54,3 +58,25 @@ def test_users_text_stays_text_in_a_report():
     text = "``x` <img src=a> [a](b)\n\n# *c* `"
     (span,) = MarkdownIt().parse(verbatim(text))[1].children
     assert (span.type, span.content) == ("code_inline", " ".join(text.splitlines()))
+
+
+def variables_of(**data):
+    client = SimpleNamespace(read_block_document_by_name=lambda *_, **__: SimpleNamespace(data=data))
+    return store_credentials(client, "aws-credentials/mine")
+
+
+def test_a_blocks_profile_wins_over_the_pool_workers_keys(tmp_path, monkeypatch):
+    (tmp_path / "credentials").write_text("[theirs]\naws_access_key_id=profile\naws_secret_access_key=dummy\n")
+    worker = {"AWS_SHARED_CREDENTIALS_FILE": str(tmp_path / "credentials"), **s3.environment("http://127.0.0.1:9")}
+    for name, value in (worker | variables_of(profile_name="theirs", aws_client_parameters={"verify": "ca"})).items():
+        monkeypatch.setenv(name, value)
+    session = botocore.session.Session()
+    assert (session.get_credentials().access_key, session.get_config_variable("ca_bundle")) == ("profile", "ca")
+
+
+@pytest.mark.parametrize(
+    "field", [{"assume_role_arn": "arn:aws:iam::1:role/x"}, {"aws_client_parameters": {"verify": False}}]
+)
+def test_a_block_that_cannot_be_followed_is_refused(field):
+    with pytest.raises(BadInput, match=r"assume_role_arn|`verify`"):
+        variables_of(aws_access_key_id="key", **field)

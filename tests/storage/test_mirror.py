@@ -322,6 +322,12 @@ def test_the_hub_gets_a_private_repository_one_commit_an_update_and_gives_the_jo
     assert invoke("export", copy, tmp_path / "weights").returncode == 0
     assert len(repository.commits) <= 4
 
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("stepsafe.storage.backends.hub.FILES_IN_A_COMMIT", 2)
+        assert invoke("mirror", job, "hf://org/parts").returncode == 0
+    assert max(map(len, hub.repositories["org/parts"].commits)) == 2
+    assert outcome("hf://org/parts") == expected
+
     assert invoke("mirror", job, "hf://org/shared", "--public").returncode == 0
     assert not hub.repositories["org/shared"].private
     assert invoke("export", job, "hf://org/weights/model.safetensors").returncode == 0

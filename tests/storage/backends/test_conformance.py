@@ -1,5 +1,6 @@
-"""What every kind of store must do: these run on disk, in memory and on S3."""
+"""What every kind of store must do: on disk, in memory and on S3, and in `make test-clusters` on three more."""
 
+import itertools
 import logging
 import random
 import threading
@@ -16,6 +17,13 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.removal import remove_job
 from stepsafe.storage.tensors.buffers import Buffer
 from tests.storage.helpers import assert_same, once, paths_of, save_steps, state_of, unnamed_files
+
+
+@pytest.fixture
+def fencing_url(any_url):
+    if any_url.startswith("gs:"):
+        pytest.skip("the GCS emulator has no exclusive create")
+    return any_url
 
 
 def test_files_are_written_listed_and_deleted(any_url):
@@ -41,22 +49,22 @@ def test_a_read_into_a_buffer_gives_the_file_up_to_the_limit(any_url, size):
     assert bytes(files.read_into("file", Buffer().bytes, limit)) == data[:limit]
 
 
-def test_exactly_one_racing_create_wins(any_url):
-    for race in range(3 if any_url.startswith("s3") else 50):  # SeaweedFS makes each loser wait a second
+def test_exactly_one_racing_create_wins(fencing_url):
+    for race in range(3 if fencing_url.startswith("s3") else 50):  # SeaweedFS makes each loser wait a second
         start = threading.Barrier(4)
 
         def compete(rival, race=race, start=start):
             start.wait()
-            return open_files(any_url).create(f"race/{race}", b"rival %d" % rival)
+            return open_files(fencing_url).create(f"race/{race}", b"rival %d" % rival)
 
         with ThreadPoolExecutor(4) as rivals:
             won = list(rivals.map(compete, range(4)))
         assert won.count(True) == 1
-        assert open_files(any_url).read(f"race/{race}") == b"rival %d" % won.index(True)
+        assert open_files(fencing_url).read(f"race/{race}") == b"rival %d" % won.index(True)
 
 
-def test_an_empty_create_does_not_overwrite(any_url):
-    files = open_files(any_url)
+def test_an_empty_create_does_not_overwrite(fencing_url):
+    files = open_files(fencing_url)
     assert files.create("file", b"first")
     assert not files.create("file", b"")
     assert files.read("file") == b"first"
@@ -179,6 +187,24 @@ def test_a_changed_definition_is_refused_with_the_difference(any_url):
     with pytest.raises(JobChanged, match=r"(?s)parameters.rate: was 0.1, now 0.2.*fork .* --set parameters.rate=0.2"):
         Job(any_url).identify("train", {"seed": 0, "parameters": {"rate": 0.2}})
     assert Job(any_url).identity() == identity
+
+
+def test_a_file_that_is_being_replaced_is_read_whole(any_url):
+    files, versions, done = open_files(any_url), [b"short", b"long" * 100], threading.Event()
+    files.publish("record", versions[0])
+
+    def replace():
+        for version in itertools.takewhile(lambda _: not done.is_set(), itertools.cycle(versions)):
+            files.publish("record", version)
+
+    with ThreadPoolExecutor(1) as thread:
+        replacing = thread.submit(replace)
+        try:
+            read = {files.read("record", 1000) for _ in range(40)}
+        finally:
+            done.set()
+        replacing.result()
+    assert read <= set(versions)
 
 
 def test_a_filesystem_without_exclusive_create_works_and_says_so_once(tmp_path, caplog):

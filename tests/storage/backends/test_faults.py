@@ -105,6 +105,12 @@ def test_no_permission_is_not_retried_and_shows_no_secret(s3_url, proxy, monkeyp
     assert s3.SECRET not in str(caught.value)
 
 
+def test_a_server_that_rejects_upload_checksums_is_told_from_a_wrong_key(s3_url, proxy):
+    proxy.fault, proxy.code = lambda method, path: 403 if method == "PUT" else None, "SignatureDoesNotMatch"
+    with pytest.raises(StoreError, match=r"AWS_REQUEST_CHECKSUM_CALCULATION=when_required.*gs://"):
+        Job(s3_url).probe()
+
+
 def test_a_file_in_the_way_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(StoreError, match="A file is where a folder should be"):

@@ -471,10 +471,11 @@ def test_a_save_that_overlaps_the_next_step_is_whole_or_void(lab, caplog):
         agent.Deferral.start = lambda own, fill, then: start(own, lambda each: asked.acquire() and fill(each), then)
         agent.wait = lambda futures: (asked.release(), wait(futures))
     import sys, threading
-    [hold_copies(module) for name, module in list(sys.modules.items()) if name.endswith("agent.overlap")]
     model.layers[3] = nn.Sequential(nn.Linear(8, 2048), nn.Linear(2048, 1))
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
     for batch in loader(40):
+        if step == 1 and "_stepsafe.overlap" in sys.modules:
+            hold_copies(sys.modules["_stepsafe.overlap"])
         if step == 6:
             model.layers[3][0].weight.data.mul_(0.5)
         learn(batch)

@@ -59,6 +59,7 @@ def wait_while_running(process, condition):
     assert process.poll() is None, process.communicate()
 
 
+@pytest.mark.slow
 def test_the_example_survives_every_kind_of_kill(tmp_path, monkeypatch):
     home, job = tmp_path / "prefect", Job(tmp_path / "runs/cifar")
     monkeypatch.setenv("PREFECT_HOME", str(home))

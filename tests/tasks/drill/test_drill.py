@@ -12,6 +12,7 @@ EXAMPLES = ROOT / "examples"
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_the_own_loop_example_survives_every_kind_of_fault_and_its_store_is_not_touched(tmp_path):
     store = tmp_path / "real-store"
     result = invoke("drill", EXAMPLES / "own-loop.yaml", "--steps", 40, "--set", f"store={store}", "--json")
@@ -26,6 +27,7 @@ def test_the_own_loop_example_survives_every_kind_of_fault_and_its_store_is_not_
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_generation_on_s3_passes_and_leaves_nothing(generation_job, s3_url):
     report = stepsafe.drill(generation_job(count=4, steps=15), store=s3_url, seed=1, kills=2)
     assert report.identical, report

@@ -40,6 +40,7 @@ def workers_of(stack, parent):
     return sorted(ours, key=lambda run: run["parameters"]["share"]["index"])
 
 
+@pytest.mark.slow
 def test_two_devices_share_a_budget_and_the_batches(ddpm_jobs):
     def run(**fields):
         with DirectRunner() as runner:

@@ -33,6 +33,7 @@ def unbroken(tmp_path_factory, images, base):
 
 
 @pytest.mark.parametrize(("recipe", "store"), [("diffusion", "s3"), ("lora", "disk")])
+@pytest.mark.slow
 def test_killed_at_every_step(recipe, store, unbroken, tmp_path, request):
     parameters, expected = unbroken(recipe)
     url = request.getfixturevalue("s3_url") if store == "s3" else tmp_path
@@ -57,6 +58,7 @@ def test_killed_in_a_save_then_terminated_with_other_intervals_and_workers(recip
 
 
 @both_recipes
+@pytest.mark.slow
 def test_three_budgeted_runs_equal_one(recipe, unbroken, tmp_path):
     parameters, expected = unbroken(recipe)
     for reached in (2, 4):

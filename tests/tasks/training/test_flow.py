@@ -106,6 +106,7 @@ def test_the_example_plans_and_its_definition_holds_no_path_or_length(tmp_path):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_a_task_in_a_users_flow_survives_a_kill(tmp_path, url, undisturbed):
     job_file(tmp_path, "kill-5-0")
     script = """
@@ -136,6 +137,7 @@ def gone(processes):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_torchrun_is_retried_when_a_rank_dies_and_pauses_when_one_is_signalled(tmp_path, url):
     on_ranks(2, train, tmp_path / "unbroken", {"strategy": "fsdp"})
     file = job_file(tmp_path, "kill-3-1", "term-4-1", resources={"processes": 2, "strategy": "fsdp"})
@@ -164,6 +166,7 @@ def test_no_rank_outlives_its_supervisor(tmp_path, url):
 
 
 @pytest.mark.e2e
+@pytest.mark.slow
 def test_two_torchrun_nodes_are_exact_after_a_kill(tmp_path, url):
     on_ranks(2, train, tmp_path / "unbroken")
     script = f"import sys, {train.__module__} as loops; loops.train({str(url)!r}, fault=('kill', int(sys.argv[1]), 1))"

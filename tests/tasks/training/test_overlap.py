@@ -12,6 +12,7 @@ from torch import nn
 import stepsafe
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.errors import JobFailed
+from stepsafe.storage.store import Writer
 from stepsafe.tasks.agent import overlap
 from tests.support.ranks import on_ranks
 from tests.tasks.training.loops import exactly, warnings_in
@@ -21,14 +22,19 @@ WIDTH, STEPS, RARE = 128, 8, 5
 
 def hold_copies(patch):
     """Returns a list that gets the names of the tensors of each late copy."""
-    late, asked, start, wait = [], threading.Semaphore(0), overlap.Deferral.start, overlap.wait
+    late, gates, start = [], [], overlap.Deferral.start
 
     def start_late(deferral, fill, **options):
         late.append(set(deferral.tensors))
-        return start(deferral, lambda tensors: asked.acquire(timeout=60) and fill(tensors), **options)
+        gates.append(gate := threading.Event())
+        return start(deferral, lambda tensors: (gate.wait(), fill(tensors)), **options)
+
+    def opening_gates(wait):
+        return lambda *given: ([gate.set() for gate in gates], wait(*given))
 
     patch(overlap.Deferral, "start", start_late)
-    patch(overlap, "wait", lambda futures: (asked.release(), wait(futures)))
+    patch(overlap, "wait", opening_gates(overlap.wait))
+    patch(Writer, "wait", opening_gates(Writer.wait))
     return late
 
 

@@ -75,7 +75,7 @@ def report(store, strategy, ranks, times):
     for name, file in store.manifest(store.history()[-1]).contents.files.items():
         written[name.split("-")[2]] += file.size
     print(
-        f"\n{strategy} on {ranks} ranks, {written.total() / 1e6:.0f} MB; the slowest rank's time, median of {ROUNDS} saves"
+        f"\n{strategy} on {ranks} ranks, {written.total() / 1e6:.0f} MB; the slowest rank's, median of {ROUNDS} saves"
     )
     judge("the most that one rank writes / the state", max(written.values()) / written.total(), 1.1 / ranks)
     for what in ("blocked", "durable"):

@@ -77,8 +77,9 @@ class AzureFiles(_CloudFiles):
         if not (policy and policy.enabled):
             return None
         return (
-            f"The account bills every deleted checkpoint for {policy.days} more days. Turn that off with: az storage "
-            f"account blob-service-properties update --account-name {service.account_name} --enable-delete-retention false"
+            f"The account bills every deleted checkpoint for {policy.days} more days. Turn that off with: "
+            f"az storage account blob-service-properties update --account-name {service.account_name} "
+            "--enable-delete-retention false"
         )
 
 

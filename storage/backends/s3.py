@@ -246,7 +246,7 @@ class S3Files(Files):
 
     def _pages(self, method: str, **arguments: Any) -> Iterator[dict[str, Any]]:
         client, always, _ = self._session()
-        return iter(client.get_paginator(method).paginate(Bucket=self._bucket, **always, **arguments))
+        yield from client.get_paginator(method).paginate(Bucket=self._bucket, **always, **arguments)
 
     def _session(self) -> _Session:
         settings = tuple(sorted((name, value) for name, value in os.environ.items() if name.startswith("AWS_")))

@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 
 
 class FaultyProxy(http.server.ThreadingHTTPServer):
-    """`fault(method, path)` returns None, an HTTP status, "reset", "silence", "lost reply", "cut short" or "flipped bit".
+    """`fault(method, path)` gives None, a status, "reset", "silence", "lost reply", "cut short" or "flipped bit".
 
     `code` is the S3 error code that comes with a status, and `expired_key` an access key whose token has expired.
     """

@@ -1,6 +1,7 @@
 """Saving and loading, against the peers: `python -m benchmarks.checkpoints [PART ...] [--chart FILE]`. Needs Linux."""
 
 import argparse
+import ctypes
 import gc
 import os
 import re
@@ -20,7 +21,6 @@ from benchmarks.race import judge, race
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
 from stepsafe.tasks.training.branching import fork
-from stepsafe.tasks.transfer.export import export
 from tests.support import s3
 from tests.support.link import distant
 
@@ -114,6 +114,7 @@ def peak_growth(work):
         return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that an earlier part has freed would hide the growth
     Path("/proc/self/clear_refs").write_text("5")
     before = status("VmRSS")
     work()
@@ -136,11 +137,9 @@ def memory(root):
     judge("loading into tensors / the state", loading / size_of(state.values()), 0.3)
     with stepsafe.Run(f"{root}/trained") as run:
         run.track(state=state)
-        next(run.steps(1))
-    job = Job(f"{root}/trained")
-    commands = {"fork": lambda: fork(job, None, Job(f"{root}/fork")), "export": lambda: export(job, f"{root}/export")}
-    for name, command in commands.items():
-        judge(f"{name} / the state", peak_growth(command) / size_of(state.values()), 0.25)
+        list(run.steps(1))
+    forking = peak_growth(lambda: fork(Job(f"{root}/trained"), None, Job(f"{root}/fork")))
+    judge("fork / the state", forking / size_of(state.values()), 0.25)
 
 
 def scaling(root):

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -77,8 +78,9 @@ def resumable(
         stop, attempt = Stopper(Limits(max_steps)), partial(Attempt.begin, job)
         cadence = Cadence(every_steps) if every_steps else Cadence.whenever_free()
         with Journal.claim(Checkpointer(job, cadence=cadence, stop=stop, attempt=attempt)) as journal:
-            loop = Loop(pipeline, parts, journal, _controls(job))
-            output = loop.run(args, kwargs)
+            with _controls(job) as controls:
+                loop = Loop(pipeline, parts, journal, controls)
+                output = loop.run(args, kwargs)
             loop.finish()
             if loop.total != loop.step:
                 set_goal(job, loop.step)
@@ -87,20 +89,25 @@ def resumable(
     return call
 
 
-def _controls(job: Job) -> Controls:
-    goal = None
+@contextmanager
+def _controls(job: Job) -> Iterator[Controls]:
+    """The job's length is known only once it steps. It is recorded on a thread, so that no step waits for that."""
+    goal, writes = None, list[Future[None]]()
 
     def on_step(loop: Loop) -> None:
         nonlocal goal
         if loop.total is not None and loop.total != goal:
             goal = loop.total
-            set_goal(job, goal)
+            writes.append(recorder.submit(set_goal, job, goal))
         report(Progress(loop.step, loop.total, last=loop.step == loop.total))
 
     def on_resume(loop: Loop) -> None:
         logger.info("%s: resuming at step %d of %s", job.name, loop.journal.step, loop.total or "?")
 
-    return Controls(on_step, on_resume, partial(_warn, job))
+    with ThreadPoolExecutor(1, "stepsafe-goal") as recorder:
+        yield Controls(on_step, on_resume, partial(_warn, job))
+    for write in writes:
+        write.result()
 
 
 def _warn(job: Job, overflow: Overflow) -> None:

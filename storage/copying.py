@@ -9,7 +9,7 @@ from typing import Any
 
 from stepsafe.storage.format.manifest import Contents, StoredTensor
 from stepsafe.storage.stream import COPIERS, Stream
-from stepsafe.storage.tensors.staging import Written
+from stepsafe.storage.tensors.staging import Written, data_file_name
 from stepsafe.storage.tensors.tree import Decoder, without_path
 
 
@@ -29,7 +29,7 @@ def without(contents: Contents, paths: Collection[Sequence[Any]]) -> Contents:
 
 def copy_files(source: Stream, contents: Contents, target: Stream, prefix: str) -> Written:
     """Verify them first: a store that copies by itself checks none of our hashes."""
-    names = {name: f"{prefix}-{number:04d}.safetensors" for number, name in enumerate(contents.files)}
+    names = {name: data_file_name(prefix, number) for number, name in enumerate(contents.files)}
 
     def copy(name: str) -> None:
         path = f"{target.data}/{names[name]}"

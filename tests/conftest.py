@@ -134,9 +134,7 @@ def s3_endpoint(pytestconfig):
 @pytest.fixture
 def s3_url(s3_endpoint, monkeypatch):
     """A fresh prefix on a real S3 server, with its credentials in the environment."""
-    for name, value in s3.environment(s3_endpoint).items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
+    return s3.fresh_url(s3_endpoint, monkeypatch)
 
 
 @pytest.fixture

@@ -6,10 +6,9 @@ from typing import Any
 
 from fsspec.asyn import sync
 
-from stepsafe.storage.backends.files import NO_PERMISSION
+from stepsafe.storage.backends.files import NO_PERMISSION, RETRY_STATUSES
 from stepsafe.storage.backends.generic import FsspecFiles
 
-_RETRY_STATUSES = (408, 409, 429)
 _NO_RANGE = 416
 _CREDENTIAL_ERRORS = ("ClientAuthenticationError", "DefaultCredentialsError", "RefreshError")
 
@@ -36,7 +35,7 @@ class _CloudFiles(FsspecFiles):
             return f'Create "{self._bucket}", or check its name'
         if status in (401, 403) or (status is None and type(error).__name__ in _CREDENTIAL_ERRORS):
             return NO_PERMISSION
-        if status is not None and 400 <= status < 500 and status not in _RETRY_STATUSES:
+        if status is not None and 400 <= status < 500 and status not in RETRY_STATUSES:
             return "Check the store's URL and credentials"
         return super()._fix(error)
 

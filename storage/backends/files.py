@@ -23,6 +23,8 @@ T = TypeVar("T")
 Bytes = bytes | bytearray | memoryview
 
 TRIES = 5
+RETRY_STATUSES = (408, 409, 429)
+"""The HTTP statuses below 500 that another try may cure."""
 FIRST_BACKOFF_SECONDS = 0.25
 _MOST_DOUBLINGS = 4
 _DEFAULT_TIMEOUT_SECONDS = 20.0

@@ -25,7 +25,7 @@ import s3fs
 from botocore import exceptions
 from botocore.config import Config
 
-from stepsafe.storage.backends.files import FULL, Bytes, Files, join, request_timeout
+from stepsafe.storage.backends.files import FULL, RETRY_STATUSES, Bytes, Files, join, request_timeout
 from stepsafe.storage.backends.patience import patience_with
 from stepsafe.storage.errors import BadInput, StoreError, StoreUnavailable
 
@@ -44,7 +44,6 @@ _RETRY_CODES = _EXPIRED_CODES | {
     "NoSuchUpload",
     "XAmzContentSHA256Mismatch",
 }
-_RETRY_STATUSES = {408, 409, 429}
 _CREDENTIALS = "Check the S3 credentials (AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, a profile or a role)"
 _NO_CHECKSUMS = (
     "If they are right, the server may not know upload checksums: set AWS_REQUEST_CHECKSUM_CALCULATION=when_required. "
@@ -230,7 +229,7 @@ class S3Files(Files):
             return f"{_CREDENTIALS} and what they may do in this bucket"
         if _status(error) == 507:
             return FULL
-        curable = _status(error) >= 500 or _status(error) in _RETRY_STATUSES
+        curable = _status(error) >= 500 or _status(error) in RETRY_STATUSES
         return None if curable else "Check the store's URL, region and AWS_ENDPOINT_URL"
 
     def _before_retry(self, error: Exception) -> None:

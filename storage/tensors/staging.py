@@ -45,6 +45,10 @@ class Deferral(Protocol):
 Defer = Callable[[Mapping[str, torch.Tensor]], Deferral]
 
 
+def data_file_name(prefix: str, number: int) -> str:
+    return f"{prefix}-{number:04d}.safetensors"
+
+
 class Placed(NamedTuple):
     piece: Piece
     file: DataFile
@@ -161,7 +165,7 @@ class Copy:
             if slot.frozen and not check_frozen and all(part in files.previous for part in slot.plan.parts):
                 self._placed.update({part: files.previous[part] for part in slot.plan.parts})
             else:
-                needed[f"{prefix}-{number:04d}.safetensors"] = slot
+                needed[data_file_name(prefix, number)] = slot
         offered = self._deferrable(list(needed.values())) if defer else {}
         deferral = defer({name: snapshot.sources[number] for name, number in offered.items()}) if defer else None
         late = {offered[name] for name in deferral.tensors} if deferral else set()

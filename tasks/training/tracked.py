@@ -146,9 +146,7 @@ def trained_arrays(weights: Mapping[str, torch.Tensor], state: Callable[[], Any]
     trained = {name: each for name, each in weights.items() if each.requires_grad and not nn.parameter.is_lazy(each)}
     found: dict[str, Any] = {}
     for name, value in (trained or _float_arrays(state())).items():
-        if type(value) is nn.Parameter and value.layout is torch.strided:
-            found[name] = value.detach()
-        elif isinstance(value, torch.Tensor):
+        if isinstance(value, torch.Tensor):
             found |= _dense_parts(name, value.detach())
         elif isinstance(value, np.ndarray):
             found[name] = value

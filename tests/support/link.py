@@ -7,7 +7,7 @@ import threading
 import time
 from urllib.parse import urlsplit
 
-from tests.support.processes import free_port, start, wait_until
+from tests.support.processes import free_port, listens, start, wait_until
 
 _CHUNK = 1 << 20
 
@@ -18,15 +18,10 @@ def distant(endpoint, delay=0.0, bytes_per_second=None):
     port = free_port()
     relay = start(_serve, port, urlsplit(endpoint).port, delay, bytes_per_second)
     try:
-        wait_until(lambda: _listens(port))
+        wait_until(lambda: listens(port))
         yield f"http://127.0.0.1:{port}"
     finally:
         relay.kill()
-
-
-def _listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
 def _serve(port, upstream, delay, bytes_per_second):

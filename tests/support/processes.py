@@ -30,6 +30,11 @@ def free_port():
         return listener.getsockname()[1]
 
 
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def _main(connection, environment, function, args, kwargs):
     os.setsid()
     os.environ.clear()

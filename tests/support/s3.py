@@ -8,6 +8,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import uuid
 from pathlib import Path
 
 import botocore.config
@@ -34,6 +35,13 @@ def environment(endpoint):
         "AWS_DEFAULT_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
     }
+
+
+def fresh_url(endpoint, monkeypatch):
+    """An unused prefix on that server, with its credentials in the environment."""
+    for name, value in environment(endpoint).items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
 def client(endpoint):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import fsspec
 import pytest
 
 from tests.support import s3
-from tests.support.processes import free_port, wait_until
+from tests.support.processes import free_port, listens, wait_until
 
 TOOLS = Path(__file__).parents[2] / ".tools"
 WANTED = bool(os.environ.get("STEPSAFE_TESTS_CLUSTERS"))
@@ -27,13 +26,12 @@ def serving(command, port, **environment):
         options = {"cwd": folder, "env": os.environ | environment, "stdout": log, "stderr": log}
         server = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
 
-        def listens():
+        def is_up():
             assert server.poll() is None, Path(log.name).read_text()
-            with socket.socket() as probe:
-                return probe.connect_ex(("127.0.0.1", port)) == 0
+            return listens(port)
 
         try:
-            wait_until(listens)
+            wait_until(is_up)
             yield f"http://127.0.0.1:{port}"
         finally:
             os.killpg(server.pid, signal.SIGKILL)
@@ -58,9 +56,7 @@ def minio_endpoint():
 
 @pytest.fixture
 def minio_url(minio_endpoint, monkeypatch):
-    for name, value in s3.environment(minio_endpoint).items():
-        monkeypatch.setenv(name, value)
-    return f"s3://{s3.BUCKET}/{uuid.uuid4().hex}"
+    return s3.fresh_url(minio_endpoint, monkeypatch)
 
 
 def azure_options(endpoint, key="ZHVtbXk="):

@@ -136,7 +136,7 @@ def _check_job(spec: JobSpec, remote: bool) -> None:
 
 
 def _warn(client: SyncPrefectClient, pool: WorkPool, spec: JobSpec, parameter: dict[str, Any]) -> None:
-    with suppress(StoreError):  # `doctor` names what cannot be looked at
+    with suppress(BadInput, StoreError):  # only the pool may be able to open the store
         if cost := open_files(spec.store).why_deleted_files_cost():
             logger.warning("%s", cost)
     if not pools.is_remote(client, pool):

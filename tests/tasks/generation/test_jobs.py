@@ -139,7 +139,7 @@ def test_a_hub_models_commit_is_pinned_and_stands_for_its_weights(tmp_path):
 
 
 def test_an_output_lost_with_its_checkpoint_is_generated_again(ddpm_jobs):
-    ddpm_jobs.run()
+    ddpm_jobs.run(checkpoint={"every_steps": 1})
     files = ddpm_jobs.files()
     (ddpm_jobs.outputs / "00002.png").unlink()
     flip_a_bit(ddpm_jobs.path, 5, "batch-00001")

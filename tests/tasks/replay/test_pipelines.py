@@ -95,7 +95,7 @@ def test_feature_cache(name, tmp_path):
 
 def test_only_the_newest_copies_of_a_cache_are_kept(tmp_path):
     pipe, arguments = with_cache("taylorseer")
-    pause(pipe, arguments, tmp_path, steps=5)
+    pause(pipe, arguments, tmp_path, steps=5, every_steps=1)
     states = CheckpointStore(tmp_path, stream="main-state")
     assert states.steps() == [3, 4, 5]
     assert_same(call(stepsafe.resumable(pipe, tmp_path), arguments), call(*with_cache("taylorseer")))
@@ -213,7 +213,7 @@ def test_callback_that_changes_latents_runs_for_every_step(tmp_path):
 @pytest.mark.parametrize("build", [tiny_media.ltx2, tiny_media.modular_minimax_h3], ids=lambda build: build.__name__)
 def test_every_step_keeps_video_and_audio_latents(build, tmp_path):
     pipe, arguments = build()
-    pause(pipe, arguments, tmp_path)
+    pause(pipe, arguments, tmp_path, every_steps=1)
     store = CheckpointStore(tmp_path)
     states = [store.load(step).state for step in (1, 2, 3)]
     for name in ("latents", "audio_latents"):
@@ -223,7 +223,7 @@ def test_every_step_keeps_video_and_audio_latents(build, tmp_path):
 
 
 def test_controlnet_outputs_are_not_stored(tmp_path):
-    pause(*tiny.sd_controlnet(), tmp_path)
+    pause(*tiny.sd_controlnet(), tmp_path, every_steps=1)
     controlnet, unet = CheckpointStore(tmp_path).load().state["calls"]
     assert "tensor(" not in repr(controlnet)
     assert "tensor(" in repr(unet)

@@ -165,7 +165,7 @@ def test_damage_cuts_the_journal(step, kind, tmp_path, caplog):
 
 
 def test_a_missing_step_cuts_the_journal(tmp_path):
-    pause(*tiny.ddpm(), tmp_path, steps=4)
+    pause(*tiny.ddpm(), tmp_path, steps=4, every_steps=1)
     next(tmp_path.glob("state-*/streams/main/manifests/*-step-2.json")).unlink()
     output, calls = resume(tiny.ddpm, tmp_path)
     assert_same(output, call(*tiny.ddpm()))

@@ -392,7 +392,7 @@ def call_until_signalled(name, url, number):
 
     denoiser.register_forward_pre_hook(strike)
     with listening(progress.append):
-        call(stepsafe.resumable(pipe, url), arguments)
+        call(stepsafe.resumable(pipe, url, every_steps=1), arguments)
 
 
 def resume_all(folder):

@@ -5,6 +5,7 @@ BIN := .venv/bin
 # tests/conftest.py puts the longest tests first, and xdist must keep that order.
 PYTEST := $(BIN)/pytest --no-loadscope-reorder
 LINKS := $(addprefix stepsafe/,deployments flows storage tasks)
+CLUSTER_TOOLS := $(addprefix .tools/,minio/bin/minio azurite/node_modules kubernetes/bin/kube-apiserver slurm/usr/bin/sbatch)
 
 .PHONY: demo test test-quick test-slow test-oldest test-clusters lint format benchmark s3-server constraints
 
@@ -31,7 +32,7 @@ test-oldest: .venv/has-dev .tools/oldest/has-frameworks  ## programs, in an envi
 	$(@D)/bin/pip install --quiet transformers==4.54.1 'lightning==2.4.*' accelerate==1.6.0
 	touch $@
 
-test-clusters: .venv/has-clusters .tools/minio/bin/minio .tools/azurite/node_modules  ## the clouds' stores, emulated on loopback
+test-clusters: .venv/has-clusters $(CLUSTER_TOOLS)  ## Kubernetes, Slurm and the clouds' stores, on loopback
 	@command -v fusermount3 >/dev/null || { echo "The test of a mounted bucket needs fusermount3: apt-get install fuse3"; exit 1; }
 	STEPSAFE_TESTS_CLUSTERS=1 $(PYTEST) tests/clusters tests/storage/backends/test_conformance.py
 
@@ -40,6 +41,15 @@ test-clusters: .venv/has-clusters .tools/minio/bin/minio .tools/azurite/node_mod
 
 .tools/azurite/node_modules:
 	mkdir -p $(@D) && cd $(@D) && echo {} > package.json && npm install --silent --no-audit --no-fund azurite@3.35.0
+
+.tools/kubernetes/bin/kube-apiserver:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/.tools/kubernetes" --channel conda-forge kubernetes-server=1.34 kubernetes-client=1.34 etcd
+
+# Debian 12's packages, unpacked and not installed, so that no service starts.
+.tools/slurm/usr/bin/sbatch:
+	mkdir -p .tools/slurm && cd .tools/slurm \
+		&& apt-get download -qq libhwloc15 liblua5.1-0 libmunge2 munge slurm-client slurm-wlm slurm-wlm-basic-plugins slurmctld slurmd \
+		&& for package in *.deb; do dpkg -x $$package . && rm $$package; done
 
 lint: .venv/has-dev | $(LINKS)
 	$(BIN)/ruff check .

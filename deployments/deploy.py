@@ -171,7 +171,7 @@ def _without_gpu(pool: WorkPool, variables: Mapping[str, Any]) -> dict[str, Any]
 
 
 def _apply_rescue(client: SyncPrefectClient, pool: WorkPool, options: Options, windows: recovery.Windows) -> Deployed:
-    """Deploy the pool's rescue flow. It needs an image with stepsafe, and uses that of the first job that names one."""
+    """Deploy the pool's rescue flow. It needs an image with stepsafe, and uses that of the last job that named one."""
     found = _read(client, f"{rescue.rescue.name}/{pool.name}")
     kept = (found.job_variables or {}) if found else {}
     offered = {name: value for name, value in options.job_variables.items() if name.startswith(("image", "namespace"))}
@@ -181,7 +181,7 @@ def _apply_rescue(client: SyncPrefectClient, pool: WorkPool, options: Options, w
         "pending_seconds": _PENDING_SECONDS.get(pool.type, _PENDING_SECONDS_ELSEWHERE),
     }
     schedule = IntervalSchedule(interval=rescue.EVERY, timezone="UTC")
-    variables = _without_gpu(pool, {**offered, **kept})
+    variables = _without_gpu(pool, {**kept, **offered})
     return _apply(
         client,
         rescue.rescue,
@@ -190,7 +190,7 @@ def _apply_rescue(client: SyncPrefectClient, pool: WorkPool, options: Options, w
         parameters=parameters,
         variables=variables,
         schedule=schedule,
-        tags=[],
+        tags=[recovery.RESCUE_TAG],
     )
 
 

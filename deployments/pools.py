@@ -19,13 +19,18 @@ DEFAULT_POOL = "stepsafe"
 _LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 
-def require_process_pool(client: SyncPrefectClient, name: str) -> None:
+def type_to_work_for(client: SyncPrefectClient, name: str) -> str:
+    """Returns process or kubernetes. A missing pool is created, as a process pool."""
     try:
         ensure_process_pool(client, name)
     except ValidationError:
         raise BadInput(f'"{name[:100]}" cannot name a work pool. Use letters, digits and "-".') from None
-    if (kind := client.read_work_pool(name).type) != "process":
-        raise BadInput(f'"{name}" is a {kind} pool, and this worker starts processes. Use `prefect worker start`.')
+    if (kind := client.read_work_pool(name).type) not in ("process", "kubernetes"):
+        raise BadInput(
+            f'"{name}" is a {kind} pool, and this worker starts processes or Kubernetes Jobs. '
+            "Use `prefect worker start`."
+        )
+    return kind
 
 
 def ensure_process_pool(client: SyncPrefectClient, name: str) -> None:

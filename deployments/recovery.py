@@ -20,6 +20,7 @@ from stepsafe.flows.heartbeat import SILENCE
 from stepsafe.storage.errors import BadInput
 
 TAG = "stepsafe"
+RESCUE_TAG = "stepsafe-rescue"
 HEARTBEAT_SECONDS = 30  # the least that Prefect allows
 MOST_START_UP_CRASHES = 5
 PAGE = 200
@@ -60,9 +61,9 @@ def silent_for(seconds: float) -> str:
     return f"{SILENCE} {seconds:.0f} s: its machine is gone or frozen."
 
 
-def runs_in(pool: str, states: Sequence[StateType], offset: int) -> dict[str, Any]:
+def runs_in(pool: str, states: Sequence[StateType], offset: int, tags: Sequence[str] = (TAG,)) -> dict[str, Any]:
     """The arguments of `read_flow_runs` for one page of a pool's stepsafe runs."""
-    tagged = FlowRunFilter.model_validate({"tags": {"all_": [TAG]}, "state": {"type": {"any_": states}}})
+    tagged = FlowRunFilter.model_validate({"tags": {"any_": tags}, "state": {"type": {"any_": states}}})
     in_pool = WorkPoolFilter.model_validate({"name": {"any_": [pool]}})
     return {"flow_run_filter": tagged, "work_pool_filter": in_pool, "limit": PAGE, "offset": offset}
 

@@ -50,8 +50,10 @@ def _remedy(client: SyncPrefectClient, run: FlowRun, overdue: timedelta, pending
         return None
     age = datetime.now(UTC) - run.state.timestamp
     if run.state.is_pending():
+        if age <= pending or _has_kubernetes_job(client, run, run.state):
+            return None
         # Not Crashed: waiting for a machine is no failure, and must not count as one.
-        return AwaitingRetry(message="No machine started the run. Offering it again.") if age > pending else None
+        return AwaitingRetry(message="No machine started the run. Offering it again.")
     if age <= overdue:
         return None
     if run.state.is_crashed():
@@ -63,6 +65,18 @@ def _remedy(client: SyncPrefectClient, run: FlowRun, overdue: timedelta, pending
     return Crashed(message=silent_for(overdue.total_seconds()))
 
 
+def _has_kubernetes_job(client: SyncPrefectClient, run: FlowRun, state: State[Any]) -> bool:
+    """A second offer would add a second Job. The pool worker reports it if the first one ends."""
+    created = {
+        "occurred": {"since": state.timestamp.isoformat(), "until": (datetime.now(UTC) + EVERY).isoformat()},
+        "event": {"name": ["prefect.worker.executed-flow-run"]},
+        "resource": {"id_prefix": ["prefect.worker.kubernetes."]},
+        "related": {"id": [f"prefect.flow-run.{run.id}"]},
+    }
+    # The state gets this name once there is a pod. A quota may keep a Job from having one.
+    return state.name == "InfrastructurePending" or _any_event(client, created)
+
+
 def _heard_from(client: SyncPrefectClient, run: FlowRun, within: timedelta) -> bool:
     now = datetime.now(UTC)
     heartbeats = {
@@ -70,4 +84,8 @@ def _heard_from(client: SyncPrefectClient, run: FlowRun, within: timedelta) -> b
         "event": {"name": ["prefect.flow-run.heartbeat"]},
         "resource": {"id": [f"prefect.flow-run.{run.id}"]},
     }
-    return bool(client.request("POST", "/events/filter", json={"filter": heartbeats, "limit": 1}).json()["events"])
+    return _any_event(client, heartbeats)
+
+
+def _any_event(client: SyncPrefectClient, wanted: dict[str, Any]) -> bool:
+    return bool(client.request("POST", "/events/filter", json={"filter": wanted, "limit": 1}).json()["events"])

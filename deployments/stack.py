@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import re
 from collections.abc import Callable
+from functools import partial
 
 import asyncpg
 from prefect import get_client
@@ -12,7 +13,7 @@ from prefect import get_client
 from stepsafe.deployments.api import stack_address_file
 from stepsafe.deployments.pools import DEFAULT_POOL, ensure_process_pool
 from stepsafe.deployments.server import local_server
-from stepsafe.deployments.worker import work
+from stepsafe.deployments.worker import LostRuns, Worker, work
 from stepsafe.storage.errors import BadInput, StepsafeError
 
 _POSTGRES = re.compile(r"postgres(ql)?(\+asyncpg)?://")
@@ -25,7 +26,7 @@ def serve(port: int, database: str | None, lost_after: float, on_ready: Callable
             ensure_process_pool(client, DEFAULT_POOL)
         stack_address_file().write_text(address)
         try:
-            work(DEFAULT_POOL, lost_after, lambda: on_ready(address))
+            work(partial(Worker, DEFAULT_POOL), [LostRuns(DEFAULT_POOL, lost_after)], lambda: on_ready(address))
         finally:
             stack_address_file().unlink(missing_ok=True)
 

@@ -1,4 +1,4 @@
-"""`stepsafe worker`: Prefect's process worker, which also restarts crashed runs at once and notices lost machines."""
+"""`stepsafe worker`: Prefect's own worker, which also restarts crashed runs at once and notices lost machines."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ import shlex
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
+from typing import Any, Protocol
 from uuid import UUID
 
 import psutil
@@ -20,6 +20,7 @@ from prefect.client.orchestration import PrefectClient
 from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.settings import get_current_settings, temporary_settings
 from prefect.states import AwaitingRetry, Crashed
+from prefect.workers.base import BaseWorker
 from prefect.workers.process import ProcessJobConfiguration, ProcessWorker, ProcessWorkerResult
 
 from stepsafe.deployments.recovery import PAGE, RESTARTING, TAG, runs_in, silent_for
@@ -46,19 +47,19 @@ class _Configuration(ProcessJobConfiguration):
         super().prepare_for_flow_run(flow_run, deployment, flow, *others, **named)
 
 
-class Worker(ProcessWorker):
-    """Runs without stepsafe's tag are treated as the stock worker treats them."""
+class LastingWorker(BaseWorker[Any, Any, Any]):
+    """What our workers share. Runs without stepsafe's tag are treated as the stock workers treat them."""
 
-    job_configuration = _Configuration
     is_leaving = False
     busy = 0
+    """How many runs work in processes of this one."""
 
     @classmethod
     def __dispatch_key__(cls) -> str:
-        return "stepsafe"  # else it would replace the stock worker in Prefect's registry
+        return f"stepsafe-{cls.__name__}"  # else it would replace a stock worker in Prefect's registry
 
     async def get_and_submit_flow_runs(self) -> list[FlowRun]:
-        """The stock worker exits during a long outage of the server, and takes its healthy runs with it."""
+        """A stock worker exits during a long outage of the server, and takes its healthy runs with it."""
         with suppress(*API_ERRORS):
             return [] if self.is_leaving else await super().get_and_submit_flow_runs()
         return []
@@ -66,6 +67,10 @@ class Worker(ProcessWorker):
     async def sync_with_backend(self) -> None:
         with suppress(*API_ERRORS):
             await super().sync_with_backend()
+
+
+class Worker(LastingWorker, ProcessWorker):
+    job_configuration = _Configuration
 
     async def run(
         self, flow_run: FlowRun, configuration: ProcessJobConfiguration, task_status: Any = None
@@ -102,6 +107,17 @@ async def _restart(client: PrefectClient, run: FlowRun, delay: float = 0) -> Non
     )
 
 
+async def read_runs(client: PrefectClient, pool: str, state: StateType, tags: Sequence[str] = (TAG,)) -> list[FlowRun]:
+    runs: list[FlowRun] = []
+    while len(runs) % PAGE == 0 and (page := await client.read_flow_runs(**runs_in(pool, [state], len(runs), tags))):
+        runs += page
+    return runs
+
+
+class Watcher(Protocol):
+    async def watch(self) -> None: ...
+
+
 class LostRuns:
     """Finds a pool's runs whose heartbeat has stopped.
 
@@ -128,11 +144,7 @@ class LostRuns:
                         self._unchanged, wait = {}, seconds_after(error, wait, usual)
 
     async def _look(self, client: PrefectClient, due: float) -> None:
-        runs: list[FlowRun] = []
-        while len(runs) % PAGE == 0 and (
-            page := await client.read_flow_runs(**runs_in(self._pool, [StateType.RUNNING], len(runs)))
-        ):
-            runs += page
+        runs = await read_runs(client, self._pool, StateType.RUNNING)
         now = time.monotonic()
         # A slow answer means that the server, or this machine, has stood still.
         before, self._unchanged = self._unchanged if now - due < REQUEST_SECONDS else {}, {}
@@ -152,20 +164,19 @@ class LostRuns:
                 await _restart(client, run)
 
 
-def work(
-    pool: str, lost_after: float, on_ready: Callable[[], None], name: str | None = None, limit: int | None = None
-) -> None:
-    """Until SIGINT, SIGTERM or SIGUSR1. Its runs then save, and are offered to the pool's other workers."""
+def work(make_worker: Callable[[], LastingWorker], watchers: Sequence[Watcher], on_ready: Callable[[], None]) -> None:
+    """Until SIGINT, SIGTERM or SIGUSR1. Runs on this machine then save, and are offered to the pool's other workers."""
     is_set = "query_seconds" in get_current_settings().worker.model_fields_set
     with temporary_settings({} if is_set else {"worker.query_seconds": rhythm().poll}):
-        asyncio.run(_work(Worker(work_pool_name=pool, name=name, limit=limit), LostRuns(pool, lost_after), on_ready))
+        asyncio.run(_work(make_worker(), watchers, on_ready))
 
 
-async def _work(worker: Worker, lost: LostRuns, on_ready: Callable[[], None]) -> None:
+async def _work(worker: LastingWorker, watchers: Sequence[Watcher], on_ready: Callable[[], None]) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    tasks = [asyncio.create_task(worker.start(printer=lambda *_: None)), asyncio.create_task(lost.watch())]
+    tasks = [asyncio.create_task(worker.start(printer=lambda *_: None))]
+    tasks += [asyncio.create_task(each.watch()) for each in watchers]
     for task in tasks:
         task.add_done_callback(lambda _: stop.set())
     on_ready()

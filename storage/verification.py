@@ -29,6 +29,7 @@ _DISPENSABLE = {
     "failed",
     "goal",
     RECEIPTS,
+    "slurm",
     "stop",
     "trackers",
     "views-complete",

@@ -34,7 +34,7 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     OMP_WAIT_POLICY="PASSIVE",
 )
-for name in ("STEPSAFE_STORE", "PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "AWS_PROFILE"):
+for name in ("STEPSAFE_STORE", "PREFECT_API_URL", "PREFECT_API_KEY", "PREFECT_PROFILE", "AWS_PROFILE", "SLURM_JOB_ID"):
     os.environ.pop(name, None)
 # Some container images set this, and then every process that a test starts would compile its imports again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import json
 import logging
 import re
@@ -20,7 +21,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_LOST_AFTER_SECONDS, _LEAST_LOST_AFTER_SECONDS = 30, 10
+_LOST_AFTER_SECONDS, _LEAST_WINDOW_SECONDS = 30, 10
 
 
 def up(*, port: int = 4200, database: str | None = None) -> None:
@@ -50,34 +51,51 @@ def worker(
     name: str | None = None,
     limit: int | None = None,
     lost_after: str = f"{_LOST_AFTER_SECONDS}s",
+    stuck_after: str = "5m",
 ) -> None:
-    """Do a work pool's runs on this machine, until Ctrl-C. A run that crashes or loses its machine restarts at once.
+    """Start a work pool's runs, until Ctrl-C. A run that crashes or loses its machine restarts at once.
 
     Example: `stepsafe worker --pool gpus --limit 1`
 
     Args:
-        pool: A process pool on the configured Prefect server. It is created if it is missing.
+        pool: A process or Kubernetes pool on the configured Prefect server. If missing, a process pool is created.
         name: The pool worker's name in the UI.
         limit: The most runs to do at one time.
         lost_after: Restart any run of the pool that has had no heartbeat for this long.
+        stuck_after: On Kubernetes, fail a run whose pod has been unable to start for this long, as with a wrong image.
     """
-    try:
-        seconds = parse_duration(lost_after)
-    except ValueError as error:
-        raise BadInput(f"--lost-after: {error}.") from None
-    if seconds < _LEAST_LOST_AFTER_SECONDS:
-        raise BadInput(f"--lost-after must be at least {_LEAST_LOST_AFTER_SECONDS}s, or healthy runs would look lost.")
+    lost, stuck = _seconds("--lost-after", lost_after), _seconds("--stuck-after", stuck_after)
     if limit is not None and limit < 1:
         raise BadInput("--limit must be at least 1. Leave it out for no limit.")
 
     from stepsafe.deployments.api import connected
-    from stepsafe.deployments.pools import require_process_pool
-    from stepsafe.deployments.worker import work
+    from stepsafe.deployments.pools import type_to_work_for
+    from stepsafe.deployments.worker import LastingWorker, LostRuns, Watcher, Worker, work
 
+    kind: type[LastingWorker] = Worker
+    watchers: list[Watcher] = [LostRuns(pool, lost)]
     with stopping_on_sigterm(), connected() as client:
-        require_process_pool(client, pool)
-        work(pool, seconds, lambda: show(f'Working for the pool "{pool}".'), name, limit)
-    tell("Stopped. Runs that were at work here go on at the next pool worker.")
+        if on_kubernetes := type_to_work_for(client, pool) == "kubernetes":
+            if not importlib.util.find_spec("prefect_kubernetes"):
+                raise BadInput(f'"{pool}" is a Kubernetes pool. Install stepsafe\'s `kubernetes` extra.')
+            from stepsafe.deployments.kubernetes import KubernetesWorker, StuckRuns, require_cluster
+
+            require_cluster()
+            kind, watchers = KubernetesWorker, [*watchers, StuckRuns(pool, stuck)]
+        work(lambda: kind(pool, name=name, limit=limit), watchers, lambda: show(f'Working for the pool "{pool}".'))
+    tell(
+        f"Stopped. Runs that were at work here go on {'in their pods' if on_kubernetes else 'at the next pool worker'}."
+    )
+
+
+def _seconds(option: str, duration: str) -> float:
+    try:
+        seconds: float = parse_duration(duration)
+    except ValueError as error:
+        raise BadInput(f"{option}: {error}.") from None
+    if seconds < _LEAST_WINDOW_SECONDS:
+        raise BadInput(f"{option} must be at least {_LEAST_WINDOW_SECONDS}s, or healthy runs would look lost.")
+    return seconds
 
 
 def deploy(

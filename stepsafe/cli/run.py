@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,7 @@ from stepsafe.tasks.stopping import stopping_on_sigterm
 
 if TYPE_CHECKING:
     from stepsafe.tasks.process.runner import Outcome
+    from stepsafe.tasks.process.srun import Crew
     from stepsafe.tasks.specs.base import JobSpec
 
 _PLAN_ROWS = 20
@@ -54,13 +55,36 @@ def exec_(job: str, /, *command: Words, overrides: Overrides = (), as_json: Json
 
 
 def _run(spec: JobSpec, direct: bool, as_json: bool) -> None:
+    from stepsafe.tasks.process.slurm import SlurmJob
+    from stepsafe.tasks.process.srun import Crew
+
+    if not SlurmJob.is_around():
+        _run_and_report(spec, direct, as_json)
+        return
+    with stopping_on_sigterm(), Crew.meeting(spec.url) as crew:
+        if crew and crew.rank:
+            # It exits with 0, since srun may kill rank 0, in the middle of its save, for any other status.
+            with suppress(KeyboardInterrupt, Paused), SlurmJob(spec.url, spec.retries).as_current():
+                _run_directly(spec, _STDERR, crew)
+            return
+        with SlurmJob(spec.url, spec.retries).requeueing():
+            _run_and_report(spec, direct or crew is not None or not _has_server(), as_json, crew)
+
+
+def _has_server() -> bool:
+    from stepsafe.deployments.api import configured_api
+
+    return configured_api() is not None
+
+
+def _run_and_report(spec: JobSpec, direct: bool, as_json: bool, crew: Crew | None = None) -> None:
     from stepsafe.cli.progress_bar import progress_bar
 
     # Such a program has the terminal to itself: stdout is all its own, and it draws its own progress bar.
     has_terminal = direct and spec.kind_name == "command"
     try:
         with stopping_on_sigterm(), nullcontext() if has_terminal else progress_bar(spec.name):
-            outcome = _run_directly(spec, _STDERR if as_json else _STDOUT) if direct else _run_on_prefect(spec)
+            outcome = _run_directly(spec, _STDERR if as_json else _STDOUT, crew) if direct else _run_on_prefect(spec)
     except (KeyboardInterrupt, Paused) as stop:
         pause = stop if isinstance(stop, Paused) else _interrupted(spec)
         if as_json:
@@ -90,12 +114,12 @@ def _interrupted(spec: JobSpec) -> Paused:
     return Paused(f"Stopped with {step} steps saved. Run the same command to go on.", step, "signal")
 
 
-def _run_directly(spec: JobSpec, terminal: int) -> Outcome:
+def _run_directly(spec: JobSpec, terminal: int, crew: Crew | None) -> Outcome:
     from stepsafe.tasks.kinds import kind_of
     from stepsafe.tasks.process.runner import DirectRunner
 
     with DirectRunner() as runner:
-        runner.terminal = terminal
+        runner.terminal, runner.crew = terminal, crew
         return kind_of(spec).run(spec, runner)
 
 

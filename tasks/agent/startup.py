@@ -67,7 +67,9 @@ def protect(address: str) -> None:
         return  # the job has finished, and this is a process that it left running on purpose
     except OSError:
         os._exit(1)
-    lifeline.send({"what": "started", "name": [os.environ.get("RANK"), sys.argv]})
+    is_one_of_srun = os.environ.get("SLURM_STEP_NUM_TASKS", "1") != "1"
+    rank = os.environ.get("RANK", os.environ.get("SLURM_PROCID") if is_one_of_srun else None)
+    lifeline.send({"what": "started", "name": [rank, sys.argv]})
     _seed(lifeline.receive()["seed"])
     stack_dumps.dump_on_request()
     _outlive_sigusr1()

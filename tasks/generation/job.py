@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from stepsafe.storage.attempts import set_goal
-from stepsafe.storage.errors import JobChanged, JobFailed, Paused, StoreError, some
+from stepsafe.storage.errors import BadInput, JobChanged, JobFailed, Paused, StoreError, some
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import done_batches
 from stepsafe.tasks.generation.lanes import Lanes, Share, child_spec
@@ -42,6 +42,11 @@ def plan_generation(spec: GenerateJob) -> dict[str, Any]:
 def run_generation(spec: GenerateJob, runner: Runner, spread: Spread | None = None) -> Outcome:
     runner.look_after(spec.url, spec.liveness(), spec.budget.options())
     job = Job(spec.url)
+    if runner.crew:
+        raise BadInput(
+            f"srun has started {runner.crew.size} tasks, and a generation job needs one. "
+            "Use --ntasks=1, and `resources.devices: all` for the node's GPUs."
+        )
     batches, outputs, devices = runner.run_task(
         "plan", lambda: _prepare(spec, job, runner, is_spread=spread is not None), job=job, retries=spec.retries
     )

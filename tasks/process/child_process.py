@@ -183,18 +183,19 @@ def processor_seconds(processes: Sequence[psutil.Process]) -> float:
     return used
 
 
+def on_one_machine() -> dict[str, str]:
+    """The variables that keep ranks to loopback, unless the user has chosen an interface."""
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return {name: os.environ.get(name, loopback) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+
+
 def through_torchrun(processes: int) -> dict[str, Any]:
     """The arguments of `Runner.supervisor`. Nothing listens outside the machine, and torchrun restarts nothing."""
     if processes == 1:
         return {}
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    defaults = {
-        "OMP_NUM_THREADS": str(max(1, cores // processes)),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-    }
-    environment = {name: os.environ.get(name, value) for name, value in defaults.items()}
+    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, cores // processes)))
+    environment = on_one_machine() | {"OMP_NUM_THREADS": threads}
     options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--local-addr={LOOPBACK}", "--max-restarts=0"]
     launcher = [sys.executable, "-P", "-m", "torch.distributed.run", "--nnodes=1", f"--nproc-per-node={processes}"]
     return {

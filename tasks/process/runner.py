@@ -22,7 +22,9 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
 from stepsafe.storage.stream import Stream
 from stepsafe.tasks.options import Budget, Liveness
+from stepsafe.tasks.process import slurm
 from stepsafe.tasks.process.lookout import Lookout
+from stepsafe.tasks.process.srun import Crew
 from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.progress import Progress, listening
 from stepsafe.tasks.stopping import AsSigterm, handling, sigusr1_is_free, stopped_by_signal
@@ -92,6 +94,8 @@ class Runner(ABC):
         """The file that a user's program may have as its stdout. With none, its output goes to the log."""
         self.trusts_store = False
         """Whether a store that does not answer at the start is down, and not mistyped."""
+        self.crew: Crew | None = None
+        """The other processes that `srun` has started for this job."""
         self._lookout, self._opened = Lookout(), ExitStack()
         self._supervisors: dict[str, Supervisor] = {}
         self._committed: dict[tuple[str, str | None], int] = {}
@@ -110,9 +114,13 @@ class Runner(ABC):
     def look_after(self, url: str, liveness: Liveness, budget: Budget) -> None:
         """Call before the first request to the store. From here on, hangs, outages and warnings are dealt with."""
         url, gives_up = Job(url).url, self.stopping.is_set
-        self._lookout = Lookout(url, self.run_id, liveness, budget, self.budget_id)
         trusted = self.trusts_store or liveness.store_patience != Liveness.store_patience
         self._opened.enter_context(Patience(url, liveness.store_patience, gives_up=gives_up, has_answered=trusted))
+        if slurm_job := slurm.current.get():
+            self.budget_id = slurm_job.budget_id()
+            if not (self.crew and self.crew.rank):
+                self._opened.enter_context(slurm_job.watching_time_limit(liveness.grace, self.stop))
+        self._lookout = Lookout(url, self.run_id, liveness, budget, self.budget_id)
         if threading.current_thread() is threading.main_thread() and sigusr1_is_free():
             self._opened.enter_context(handling(signal.SIGUSR1, _PassingOn(self._supervisors)))
         if liveness.notices:

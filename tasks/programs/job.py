@@ -35,6 +35,11 @@ def plan_command(spec: CommandJob) -> dict[str, Any]:
 def run_command(spec: CommandJob, runner: Runner) -> Outcome:
     runner.look_after(spec.url, spec.liveness(), spec.budget.options())
     job, mirror = Job(spec.url), spec.checkpoint.mirror
+    if runner.crew:
+        raise BadInput(
+            f"srun has started {runner.crew.size} copies of stepsafe, and a program needs one for all its ranks. "
+            "Put srun inside: `stepsafe exec JOB -- srun python train.py`."
+        )
     if mirror:
         restore_if_lost(job, mirror)
     already = identity.check(job, spec) is not None and _is_finished(job)

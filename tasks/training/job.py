@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 from stepsafe.storage import CheckpointStore
+from stepsafe.storage.errors import BadInput
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.job import Job
 from stepsafe.storage.mirror import mirror_quietly, restore_if_lost
@@ -14,6 +16,7 @@ from stepsafe.storage.status import committed_steps
 from stepsafe.tasks.inputs.user_code import existing_file, split_reference
 from stepsafe.tasks.process.child_process import through_torchrun
 from stepsafe.tasks.process.runner import Outcome, Runner
+from stepsafe.tasks.process.supervisor import Supervisor
 from stepsafe.tasks.specs.train import BUILT_IN, TrainJob, no_data_at
 
 _CHILD = "stepsafe.tasks.training.child"
@@ -43,6 +46,15 @@ def plan_training(spec: TrainJob) -> dict[str, Any]:
 def run_training(spec: TrainJob, runner: Runner) -> Outcome:
     runner.look_after(spec.url, spec.liveness(), spec.budget.options())
     job, mirror = Job(spec.url), spec.checkpoint.mirror
+    if crew := runner.crew:
+        if spec.resources.processes not in (1, crew.size):
+            raise BadInput(
+                f"resources.processes is {spec.resources.processes}, but srun has started {crew.size} tasks, and each "
+                "is one rank. Remove the key, and ask srun for one task for each GPU."
+            )
+        if crew.rank:
+            crew.follow(functools.partial(_follow, spec, runner), spec.resources.rank_timeout)
+            return Outcome(spec.url, job.url, "")
     if mirror:
         restore_if_lost(job, mirror)
     request = {"total_steps": spec.parameters.get("total_steps"), "source": _source_of(spec)}
@@ -65,23 +77,41 @@ def run_training(spec: TrainJob, runner: Runner) -> Outcome:
 
 def _work(spec: TrainJob, runner: Runner) -> tuple[list[str], str | None]:
     recipe, document = BUILT_IN.get(spec.recipe), spec.model_dump(mode="json")
-    alone, trainers = runner.supervisor(), runner.supervisor(**through_torchrun(spec.resources.processes))
+    alone, crew = runner.supervisor(), runner.crew
 
-    def task(name: str, function: str, **arguments: Any) -> Any:
-        child = trainers if name == "train" else alone
-        work = functools.partial(child.call, function, **arguments)
+    def task(name: str, work: Callable[..., Any], *function: str, **arguments: Any) -> Any:
+        work = functools.partial(work, *function, **arguments)
         return runner.run_task(f"{name} {spec.name}", work, job=Job(spec.url), retries=spec.retries)
 
+    def train() -> None:
+        if crew:
+            crew.call_up()
+        _trainers(spec, runner).call(f"{_CHILD}:train", document=document, budget_id=runner.budget_id)
+
+    has_ranks = crew or spec.resources.processes > 1
     if recipe:
-        task("prepare", f"{_CHILD}:prepare", document=document, budget_id=runner.budget_id)
-    if trainers is not alone:
+        task("prepare", alone.call, f"{_CHILD}:prepare", document=document, budget_id=runner.budget_id)
+    if has_ranks:
         alone.close()  # it may hold memory on a GPU that a rank needs
-    task("train", f"{_CHILD}:train", document=document, budget_id=runner.budget_id)
-    if trainers is not alone:
-        trainers.close()
+    task("train", train)
+    if crew:
+        crew.dismiss()
+    if has_ranks:
+        _trainers(spec, runner).close()
     if not recipe:
         return _published_pictures(Job(spec.url)), None
-    return task("sample", f"{_CHILD}:sample", document=document), task("export", recipe.export, url=spec.url)
+    pictures = task("sample", alone.call, f"{_CHILD}:sample", document=document)
+    return pictures, task("export", alone.call, recipe.export, url=spec.url)
+
+
+def _trainers(spec: TrainJob, runner: Runner) -> Supervisor:
+    if runner.crew:
+        return runner.supervisor(runner.crew.environment())
+    return runner.supervisor(**through_torchrun(spec.resources.processes))
+
+
+def _follow(spec: TrainJob, runner: Runner) -> None:
+    _trainers(spec, runner).call(f"{_CHILD}:train", document=spec.model_dump(mode="json"), budget_id=runner.budget_id)
 
 
 def _earlier_delivery(job: Job, request: dict[str, Any]) -> Any:

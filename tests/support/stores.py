@@ -22,13 +22,14 @@ NAMES = ["minio", "azure", "gcs"]
 
 @contextlib.contextmanager
 def serving(command, port, **environment):
+    """For a server with no port, give in its place a function that says whether it is up."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "wb") as log:
         options = {"cwd": folder, "env": os.environ | environment, "stdout": log, "stderr": log}
         server = subprocess.Popen(list(map(str, command)), start_new_session=True, **options)
 
         def is_up():
             assert server.poll() is None, Path(log.name).read_text()
-            return listens(port)
+            return port() if callable(port) else listens(port)
 
         try:
             wait_until(is_up)

@@ -75,8 +75,16 @@ def handling(number: int, handler: Any) -> Iterator[None]:
 
 @contextmanager
 def stopping_on_sigterm() -> Iterator[None]:
-    """SIGTERM and SIGUSR1, which is how a machine announces its end, act as Ctrl-C does."""
-    with handling(signal.SIGTERM, signal.default_int_handler), handling(signal.SIGUSR1, AsSigterm()):
+    """SIGTERM and SIGUSR1, which is how a machine announces its end, act as the first Ctrl-C does.
+
+    A repeat is ignored. Slurm sends SIGTERM twice, and a second Ctrl-C would not wait for the save.
+    """
+
+    def interrupt(*_signal: object) -> None:
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        raise KeyboardInterrupt
+
+    with handling(signal.SIGTERM, interrupt), handling(signal.SIGUSR1, AsSigterm()):
         yield
 
 

@@ -58,17 +58,18 @@ def _run(spec: JobSpec, direct: bool, as_json: bool) -> None:
     from stepsafe.tasks.process.slurm import SlurmJob
     from stepsafe.tasks.process.srun import Crew
 
-    if not SlurmJob.is_around():
-        _run_and_report(spec, direct, as_json)
-        return
-    with stopping_on_sigterm(), Crew.meeting(spec.url) as crew:
-        if crew and crew.rank:
-            # It exits with 0, since srun may kill rank 0, in the middle of its save, for any other status.
-            with suppress(KeyboardInterrupt, Paused), SlurmJob(spec.url, spec.retries).as_current():
-                _run_directly(spec, _STDERR, crew)
+    with stopping_on_sigterm():
+        if not SlurmJob.is_around():
+            _run_and_report(spec, direct, as_json)
             return
-        with SlurmJob(spec.url, spec.retries).requeueing():
-            _run_and_report(spec, direct or crew is not None or not _has_server(), as_json, crew)
+        with Crew.meeting(spec.url) as crew:
+            if crew and crew.rank:
+                # It exits with 0, since srun may kill rank 0, in the middle of its save, for any other status.
+                with suppress(KeyboardInterrupt, Paused), SlurmJob(spec.url, spec.retries).as_current():
+                    _run_directly(spec, _STDERR, crew)
+                return
+            with SlurmJob(spec.url, spec.retries).requeueing():
+                _run_and_report(spec, direct or crew is not None or not _has_server(), as_json, crew)
 
 
 def _has_server() -> bool:
@@ -83,7 +84,7 @@ def _run_and_report(spec: JobSpec, direct: bool, as_json: bool, crew: Crew | Non
     # Such a program has the terminal to itself: stdout is all its own, and it draws its own progress bar.
     has_terminal = direct and spec.kind_name == "command"
     try:
-        with stopping_on_sigterm(), nullcontext() if has_terminal else progress_bar(spec.name):
+        with nullcontext() if has_terminal else progress_bar(spec.name):
             outcome = _run_directly(spec, _STDERR if as_json else _STDOUT, crew) if direct else _run_on_prefect(spec)
     except (KeyboardInterrupt, Paused) as stop:
         pause = stop if isinstance(stop, Paused) else _interrupted(spec)

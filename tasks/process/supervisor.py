@@ -187,10 +187,14 @@ class Supervisor:
             child.hang_up()
 
     def _stop(self) -> None:
-        """Wait for the child's last save. A second interruption does not wait."""
+        """Wait for the child's last save. A second Ctrl-C does not wait."""
         if child := self._child:
             self._hang_up()
             try:
+                self._events_to_the_end(child)
+            except (KeyboardInterrupt, Exception):
+                raise
+            except BaseException:  # Prefect's answer to SIGTERM, which Slurm sends twice
                 self._events_to_the_end(child)
             finally:
                 child.kill()

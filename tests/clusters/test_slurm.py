@@ -12,7 +12,7 @@ from stepsafe.storage.status import committed_steps, job_status
 from tests.deployments.steered import SteeredJob
 from tests.support import slurm as real
 from tests.support.command import ROOT, stepsafe
-from tests.support.stack import eventually
+from tests.support.stack import Stack, eventually
 from tests.tasks.training.loops import result
 from tests.tasks.training.test_flow import job_file
 
@@ -54,6 +54,18 @@ def test_a_job_that_is_preempted_twice_ends_by_itself_with_the_same_bytes(slurm,
     assert slurm.ending(number) == ("COMPLETED", 2), slurm.log(number)
     assert job.steps_computed() == list(range(20))
     job.assert_same_as_undisturbed()
+
+
+def test_with_a_prefect_server_it_shows_there_and_is_still_requeued(slurm, tmp_path):
+    job = SteeredJob(tmp_path, "watched", holds=[7])
+    with Stack(tmp_path) as stack:
+        stack.start_server()
+        number = slurm.submit(EXAMPLE, job.file, CONTROL=str(job.control), PREFECT_API_URL=f"{stack.address}/api")
+        job.reach(7)
+        slurm.preempt()
+        assert slurm.ending(number) == ("COMPLETED", 1), slurm.log(number)
+        assert len(stack.call("POST", "/flow_runs/filter", {})) == 2
+    assert job.steps_computed() == list(range(20))
 
 
 def test_it_saves_before_the_time_limit_and_keeps_its_budget(slurm, tmp_path):

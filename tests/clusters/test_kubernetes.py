@@ -96,7 +96,6 @@ def test_a_job_waits_for_a_gpu_and_outlives_an_eviction_a_kill_and_its_node(pool
         pool.working(run_id)[0].vanish()
         job.release(17)
         assert stack.ending(run_id)["name"] == "Completed", stack.logs(run_id)
-    print(*((state["timestamp"][11:19], state["name"], state["message"]) for state in stack.states(run_id)), sep="\n")
     assert (job.resumed_from(), stack.run(run_id)["run_count"]) == ([0, 8, 10, 15], 4)
     assert sum(len(node.processes) for node in pool.nodes) == 4
     job.assert_same_as_undisturbed()

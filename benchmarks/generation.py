@@ -20,9 +20,10 @@ from benchmarks.race import judge
 from stepsafe.storage.backends.files import Files
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import mark_done
+from stepsafe.tasks.generation.items import id_of, items_of
 from stepsafe.tasks.generation.job import run_generation
-from stepsafe.tasks.generation.outputs import index_row
-from stepsafe.tasks.generation.plan import Plan, items_of
+from stepsafe.tasks.generation.outputs import File
+from stepsafe.tasks.generation.plan import Plan
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.specs.generate import GenerateJob
 from tests.support import s3, tiny
@@ -175,7 +176,7 @@ def prompt_job(root, count, name):
 def plan(spec):
     job, stored = Job(spec.url), Plan()
     job.identify("generate", spec.definition())
-    stored.amend(job, stored.amendment(job, items_of(spec), spec.batch_size))
+    stored.amend(job, stored.amendment(job, spec, items_of(spec)[0]))
     return job, stored
 
 
@@ -184,7 +185,7 @@ def pretend_finished(spec):
     job, stored = plan(spec)
     os.mkdir(f"{spec.url}/outputs")
     for batch in stored.batches.values():
-        rows = [index_row(item, batch, f"{item['index']:05d}.wav", b"x", False) for item in batch.items]
+        rows = [File.of(f"{id_of(item)}.wav", b"x").row(item, batch) for item in batch.items]
         for row in rows:
             Path(spec.url, "outputs", row["file"]).write_bytes(b"x")
         mark_done(job, batch.stream, STEPS, rows)
@@ -228,7 +229,7 @@ def many_prompts(root):
     print(f"  requests to resume: {requests_of(works[small])} and {requests_of(works[large])}")
 
 
-PARTS = {"cifar": cifar, "overhead": overhead, "steps": long_loops, "prompts": many_prompts}
+PARTS = {"cifar": cifar, "overhead": overhead, "quick": quick_steps, "steps": long_loops, "prompts": many_prompts}
 
 
 def main(arguments=None):

@@ -17,7 +17,7 @@ ENV PATH=/opt/venv/bin:$PATH \
 COPY constraints.txt /src/
 RUN pip install -c /src/constraints.txt torch
 COPY . /src
-RUN pip install -c /src/constraints.txt "/src[video,kubernetes]" \
+RUN pip install -c /src/constraints.txt "/src[video,parquet,kubernetes]" \
     && install -d -o ubuntu -g ubuntu /models
 
 USER 1000:1000

@@ -33,7 +33,7 @@ from stepsafe.storage.backends.patience import Patience
 from stepsafe.storage.errors import AttemptFailed, BadInput, JobFailed, Paused, StepsafeError, Superseded
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps, read_attempts
-from stepsafe.tasks.generation.lanes import Share
+from stepsafe.tasks.generation.team import Share
 from stepsafe.tasks.inputs.user_code import DEPLOYED_CODE
 from stepsafe.tasks.process.runner import Outcome, Runner
 from stepsafe.tasks.progress import logging_to
@@ -202,14 +202,13 @@ def _require_lasting_store(run: FlowRun) -> None:
 
 
 def _bound_restarts(run: FlowRun, job: Job) -> None:
-    """Fail a run that is restarted again and again with no progress. A worker's progress is that of its own share.
+    """Fail a run that is restarted again and again with no progress.
 
     A label on the run holds the number of steps, and the start at which it was first seen.
     """
     if run.run_count == 1:
         return
-    share = run.parameters.get("share")
-    steps = Share.model_validate(share).committed_steps(job) if share else committed_steps(job)
+    steps = committed_steps(job)
     seen = str(run.labels.get(_PROGRESS_LABEL, "")).partition("@")[0]
     spent = seen == str(steps) and restarts_without_progress(run) >= MOST_RESTARTS_WITHOUT_PROGRESS
     if spent or seen != str(steps):

@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, cast
@@ -16,19 +16,17 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.deployments import run_deployment
 from prefect.exceptions import ObjectNotFound
-from prefect.states import AwaitingRetry, Cancelling
+from prefect.states import AwaitingRetry, Cancelled, Cancelling
 
 from stepsafe.flows.api_use import API_ERRORS, rhythm
 from stepsafe.flows.flow_run import FlowResult, run_as_flow
 from stepsafe.flows.run_names import run_name
 from stepsafe.flows.task_runs import PrefectRunner
 from stepsafe.storage.errors import AttemptFailed, JobFailed, StoreUnavailable, Superseded, paused
-from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps, job_status
 from stepsafe.tasks.generation.job import run_generation, run_share
-from stepsafe.tasks.generation.lanes import Share
-from stepsafe.tasks.generation.outputs import Outputs
-from stepsafe.tasks.generation.plan import Batch
+from stepsafe.tasks.generation.team import Share
+from stepsafe.tasks.generation.views import Views
 from stepsafe.tasks.process.runner import Outcome, Runner
 from stepsafe.tasks.progress import Progress, report
 from stepsafe.tasks.specs.generate import GenerateJob
@@ -39,8 +37,9 @@ logger = logging.getLogger(__name__)
 _WORKERS_STOP_SECONDS = 60
 
 
-def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Sequence[Batch], outputs: Outputs) -> str:
-    """Returns once every worker has ended, with what the first to fail said."""
+def spread(deployment: str, workers: int, runner: Runner, views: Views) -> str:
+    """Returns once the workers have ended, with what the first to fail said."""
+    outputs, job, pending = views.outputs, views.outputs.job, views.outputs.pending
     shares = [Share(index=index, of=workers, run_id=runner.run_id) for index in range(workers)]
     try:
         found = [(share, _run_for(deployment, share)) for share in shares if any(map(share.holds, pending))]
@@ -55,13 +54,15 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
     runs = [run.id for _, run in found]
     logger.info("Batches to do: %d. Flow runs that share them: %d.", len(pending), len(runs))
     try:
-        endings = _await_endings(runs, runner, partial(_follow, job, outputs))
+        endings = _await_endings(runs, runner, partial(_follow, views))
     except BaseException:
         # A parent that is only preempted comes back, and its workers need not stop meanwhile.
         if isinstance(runner, PrefectRunner) and runner.button_was_pressed():
             _stop(runs)
         raise
     outputs.refresh()
+    if not outputs.pending:
+        return ""
     if any(state.name == "Superseded" for state in endings):
         raise Superseded(f"Another run has taken over {job.url}, so this one has stopped.")
     failures = [state for state in endings if not state.is_completed()]
@@ -70,15 +71,26 @@ def spread(deployment: str, workers: int, runner: Runner, job: Job, pending: Seq
     return f"its worker ended as {failures[0].name}: {failures[0].message}" if failures else ""
 
 
-def _await_endings(runs: list[UUID], runner: Runner, follow: Callable[[], None]) -> list[State[Any]]:
+def _await_endings(runs: list[UUID], runner: Runner, follow: Callable[[], bool]) -> list[State[Any]]:
+    """`follow` says whether every batch is done. Then no worker that has yet to start is waited for."""
     look_due = 0.0
     while (endings := _endings(runs)) is None:
         if runner.stopping.wait(rhythm().look):
             raise stopped_by_signal()
         if (began := time.monotonic()) >= look_due:
-            follow()
+            if follow():
+                runs = _without_the_idle(runs)
             look_due = began + 20 * (time.monotonic() - began)  # a look at a large job takes a while
     return endings
+
+
+def _without_the_idle(runs: list[UUID]) -> list[UUID]:
+    with suppress(*API_ERRORS), get_client(sync_client=True) as client:
+        states = {run.id: run.state for run in _read(client, runs) if run.state}
+        for run in (run for run, state in states.items() if state.is_scheduled()):
+            client.set_flow_run_state(run, Cancelled(message="The other workers have done every batch."))
+        return [run for run, state in states.items() if state.is_running()]
+    return runs
 
 
 def _stop(runs: list[UUID]) -> None:
@@ -127,15 +139,16 @@ def _endings(runs: list[UUID]) -> list[State[Any]] | None:
 
 
 def _read(client: SyncPrefectClient, runs: list[UUID]) -> list[FlowRun]:
-    return client.read_flow_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=runs)))
+    return client.read_flow_runs(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=runs))) if runs else []
 
 
-def _follow(job: Job, outputs: Outputs) -> None:
+def _follow(views: Views) -> bool:
     with suppress(StoreUnavailable):
-        status = job_status(job, with_outputs=False)
+        status = job_status(views.outputs.job, with_outputs=False)
         report(Progress(status.step, status.total_steps))
-        outputs.refresh()
-        outputs.publish_index()
+        views.outputs.refresh()
+        views.publish_if_due()
+    return not views.outputs.pending
 
 
 @flow(name="generate", flow_run_name=run_name, persist_result=False)

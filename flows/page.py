@@ -129,7 +129,9 @@ class Page:
         """For a run that spreads its work, those of its workers."""
         attempts, began = look.status.attempts, self._run.start_time
         own = [attempt for attempt in attempts if attempt.run == str(self._run.id)]
-        return own or [each for each in attempts if each.lane[1] > 1 and began and each.started >= began.timestamp()]
+        return own or [
+            each for each in attempts if (each.team or each.lane[1] > 1) and began and each.started >= began.timestamp()
+        ]
 
     def _publish_report(self, client: SyncPrefectClient) -> None:
         ending, look = self.ending, self._look
@@ -137,6 +139,8 @@ class Page:
             sections = [*report.heading("Running", self._pace.line())]
         else:
             sections = [*report.heading(_TITLES.get(ending.name or "", ending.name or ""), ending.message)]
+        if ending and isinstance(ending.data, Outcome):
+            sections += report.means(ending.data.means)
         if look is not None:
             own = self._own_attempts(look)
             if ending and not ending.is_completed() and not own:

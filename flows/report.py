@@ -59,6 +59,7 @@ def progress(job: Job, look: Look, own: Sequence[AttemptRecord], pictures: Mappi
     facts += map(verbatim, status.inexact)
     if status.kind == "generate":
         facts.append(f"Outputs: {verbatim(job.files.locate('outputs'))}")
+        facts.append(f"Gallery: {verbatim(job.files.locate('gallery.html'))}")
     elif status.manifest:
         facts.append(f"Newest checkpoint: {verbatim(job.files.locate(status.manifest))}")
     yield "\n".join(f"- {fact}" for fact in facts)
@@ -67,6 +68,14 @@ def progress(job: Job, look: Look, own: Sequence[AttemptRecord], pictures: Mappi
     if status.attempts:
         yield from _attempts(status, own)
         yield from _ledger(status)
+
+
+def means(table: Sequence[Sequence[str]]) -> Iterator[str]:
+    if table:
+        yield "#### Mean scores"
+        # In a table, a bar ends the cell even inside a code span.
+        header, *rows = ([verbatim(text).replace("|", "\\|") for text in row] for row in table)
+        yield _table(header, rows)
 
 
 def restarts(found: Sequence[Restart]) -> Iterator[str]:

@@ -51,9 +51,7 @@ launch = Launch()
 
 def set_goal(job: Job, total_steps: int | None, batches: int | None = None) -> None:
     """Say how much work the job has. With `batches`, it is finished once that many are done."""
-    goal = {"total_steps": total_steps, "batches": batches}
-    if job.records.get_or_ignore(GOAL) != goal:
-        job.records.put(GOAL, goal)
+    job.records.update(GOAL, {"total_steps": total_steps, "batches": batches})
 
 
 def request_stop(job: Job) -> bool:
@@ -128,7 +126,14 @@ class Attempt:
         self._heart.start()
 
     @classmethod
-    def begin(cls, job: Job, lane: tuple[int, int] = (0, 1), details: dict[str, Any] | None = None) -> Self:
+    def begin(
+        cls,
+        job: Job,
+        lane: tuple[int, int] = (0, 1),
+        details: dict[str, Any] | None = None,
+        team: str | None = None,
+        worker: int = 0,
+    ) -> Self:
         record = AttemptRecord(
             number=0,
             resumed_from=committed_steps(job),
@@ -139,6 +144,8 @@ class Attempt:
             details=as_stored(details or {}, "An attempt's details"),
             run=launch.run,
             launched=launch.time or time.time(),
+            team=team,
+            worker=worker,
         )
         launch.time = None
         while True:
@@ -174,6 +181,11 @@ class Attempt:
             if other.overlaps(self._record):
                 raise Superseded(f"Attempt {other.number} has taken over {self._job.url}, so this one has stopped.")
             self._others_checked = other.number
+
+    def works_beside(self, number: int | None) -> bool:
+        """Whether that attempt is another worker of this one's team, and is running."""
+        later = read_attempts(self._job, after=number - 1, settle=False) if number else []
+        return any(each.number == number and each.running and each.is_teammate_of(self._record) for each in later)
 
     def end(self, error: BaseException | None = None) -> None:
         if self._ended.is_set():

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, Protocol
 from stepsafe.storage.attempts import Attempt
 from stepsafe.storage.backends.patience import patience_with
 from stepsafe.storage.cadence import Cadence
+from stepsafe.storage.committer import Claim
 from stepsafe.storage.errors import Paused, PauseReason, paused
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.format.retention import Retention
@@ -125,15 +126,17 @@ class Checkpointer:
         self.saved_step = self.restored.step if self.restored else None
         return self.restored
 
-    def claim(self) -> bool:
+    def claim(self, taken: Claim | None = None) -> bool:
         """Take the stream over. This stops a healthy attempt elsewhere, so refuse what can be refused first.
 
-        Returns True if it had to restore again, because that attempt saved until the claim.
+        Returns True if it had to restore again, because that attempt saved until the claim. `taken` is a claim that
+        a loop on one rank has made itself.
         """
         if self._stop:
             self._stop.defer_signals()
         self._ranks.first(self._begin_attempt)
-        writer = open_writer(self.checkpoints, self._ranks, self._retention, self._max_staging_bytes)
+        options = self._retention, self._max_staging_bytes
+        writer = Writer(taken, *options) if taken else open_writer(self.checkpoints, self._ranks, *options)
         self._writer = self._opened.enter_context(writer)
         if self._load is None:
             return False

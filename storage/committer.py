@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
@@ -16,7 +17,7 @@ from stepsafe.storage.format.bundles import FILES_IN_A_BUNDLE
 from stepsafe.storage.format.history import START, CheckpointId, marker_name
 from stepsafe.storage.format.manifest import Contents, Manifest
 from stepsafe.storage.format.retention import Retention
-from stepsafe.storage.format.sealed import seal, unseal
+from stepsafe.storage.format.sealed import read_sealed, seal, unseal
 from stepsafe.storage.metric_log import Row, bundle_segments, write_segment
 from stepsafe.storage.stream import Stream
 
@@ -29,16 +30,28 @@ class Claim:
 
     stream: Stream
     number: int
+    is_of_new_stream: bool = False
+    """Nothing came before it, so its writer has nothing to list, and needs no marker."""
 
     @staticmethod
-    def take(stream: Stream, above: int = 0) -> Claim:
-        """Take the next number after every stored claim, and after `above`."""
+    def take(
+        stream: Stream, above: int = 0, attempt: int | None = None, leave_it: Callable[[int], bool] = lambda _: False
+    ) -> Claim:
+        """Take the next number after every stored claim, and after `above`.
+
+        Raises Superseded instead if `leave_it` says so of the highest number.
+        """
         while True:
             number = max([above, *stream.claim_numbers()]) + 1
-            path, nonce = stream.claim_path(number), seal({"nonce": os.urandom(16).hex()})
-            if stream.files.create(path, nonce):
-                stream.files.check_fencing(path, nonce)
+            if number > 1 and leave_it(number - 1):
+                raise Superseded(f"Another attempt is at work on {stream.label}.")
+            if _create_claim(stream, number, attempt):
                 return Claim(stream, number)
+
+    @staticmethod
+    def first(stream: Stream, attempt: int) -> Claim | None:
+        """In one request, for a stream that the caller has seen to be absent. None if another was quicker."""
+        return Claim(stream, 1, is_of_new_stream=True) if _create_claim(stream, 1, attempt) else None
 
     def fence(self) -> None:
         """Raise Superseded unless this is still the highest claim on the same job."""
@@ -51,6 +64,22 @@ class Claim:
                 "so this one has stopped."
             )
         stream.job.ensure_is(stream.identity)
+
+
+def _create_claim(stream: Stream, number: int, attempt: int | None) -> bool:
+    path = stream.claim_path(number)
+    data = seal({"nonce": os.urandom(16).hex(), **({"attempt": attempt} if attempt else {})})
+    if is_ours := stream.files.create(path, data):
+        stream.files.check_fencing(path, data)
+    return is_ours
+
+
+def holder_of(stream: Stream, number: int) -> int | None:
+    """The number of the attempt that made a claim, if the claim names one."""
+    try:
+        return read_sealed(stream.files, stream.claim_path(number)).get("attempt")
+    except (FileNotFoundError, CorruptCheckpoint):
+        return None
 
 
 def nonce_of(claim: bytes, where: str) -> str | None:
@@ -89,6 +118,8 @@ class Committer:
 
     def branch(self, history: list[CheckpointId]) -> None:
         """Record what this claim goes on from: the newest of `history` that is not known to be damaged."""
+        if self._claim.is_of_new_stream:
+            return
         for entry in reversed(history):
             if entry not in self._stream.damaged:
                 try:

@@ -93,6 +93,15 @@ class Paused(StepsafeError):
         self.exit_status = 75 if reason == "signal" else 0
 
 
+class _NoException(type):
+    def mro(cls) -> list[type]:
+        return [each for each in super().mro() if each is not Exception]
+
+
+class Interrupted(Paused, KeyboardInterrupt, metaclass=_NoException):
+    """Ctrl-C in the user's own script. `except Paused` must go on catching it, and `except Exception` must not."""
+
+
 def paused(where: str, step: int, reason: PauseReason, total: int | None = None) -> Paused:
     reached = f"step {step}" if total is None else f"step {step} of {total}"
     return Paused(f"{where} paused at {reached}: {_WHY[reason]}. Run it again to go on.", step, reason)

@@ -46,6 +46,19 @@ class Records:
     def put(self, name: str, value: Any) -> None:
         self._files.publish(self._path(name), seal({"value": value}))
 
+    def first(self, name: str, value: Any) -> Any:
+        """Store the value unless another is there, and return the one that is stored."""
+        if (stored := self.get(name)) is None:
+            self.create(name, value)
+            stored = self.get(name)
+        return stored
+
+    def update(self, name: str, value: Any) -> bool:
+        """Like `put`, with no write if the value is there already. Returns whether it wrote."""
+        if is_new := bool(self.get_or_ignore(name) != value):
+            self.put(name, value)
+        return is_new
+
     def get(self, name: str) -> Any:
         """The value, or None if there is no such record."""
         try:
@@ -71,6 +84,9 @@ class Records:
 
     def delete(self, name: str) -> None:
         self._files.delete(self._path(name))
+
+    def clear(self, folder: str) -> None:
+        self._files.delete_tree(f"{self._folder}/{folder}")
 
     def _path(self, name: str) -> str:
         if not is_inside(name):

@@ -44,6 +44,9 @@ class AttemptRecord:
     """Spent after a loop's last step, waiting for its last save."""
     then_paused: bool = False
     """A person or a budget ended it from outside, so it is no preemption."""
+    team: str | None = None
+    """The run that has spread a generation job over workers, of which this attempt's is number `worker`."""
+    worker: int = 0
 
     @property
     def outcome(self) -> str | None:
@@ -56,7 +59,12 @@ class AttemptRecord:
         return self.ended is None and recent and not known_dead(self.process)
 
     def overlaps(self, other: AttemptRecord) -> bool:
-        return self.lane == other.lane or self.lane[1] != other.lane[1]
+        """Whether the later of the two takes the other's place."""
+        is_another_lane = self.team == other.team and self.lane != other.lane and self.lane[1] == other.lane[1]
+        return not (is_another_lane or self.is_teammate_of(other))
+
+    def is_teammate_of(self, other: AttemptRecord) -> bool:
+        return self.team is not None and self.team == other.team and self.worker != other.worker
 
 
 class Ledger:

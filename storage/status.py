@@ -28,7 +28,9 @@ INEXACT, CHECKSUMS = "inexact", "step-checksums"
 """Records of a command job."""
 # A stream with this ending holds bulky model state for the stream without it, and counts no steps.
 SIDE_STREAM_SUFFIX = "-state"
-_VIEWS_OF_THE_WHOLE = ("index.jsonl", "contact-sheet")
+WITHDRAWN = "withdrawn"
+"""The record that names the streams whose batches an edit has taken out of a generation job."""
+_VIEWS_OF_THE_WHOLE = ("index.jsonl", "metadata.jsonl")
 
 
 def record_name(number: int) -> str:
@@ -66,7 +68,7 @@ def batch_stream(number: int) -> str:
 
 
 def mark_done(job: Job, stream: str, steps: int, summary: Any) -> None:
-    """Call once the batch's final checkpoint is durable and its views are published."""
+    """Call once the batch's final checkpoint is durable and its outputs are written."""
     job.records.put(_name(stream, Done(steps, json_digest(summary))), summary)
 
 
@@ -97,7 +99,8 @@ class JobProgress(NamedTuple):
 
 
 def step_streams(job: Job) -> list[str]:
-    return [name for name in job.streams() if not name.endswith(SIDE_STREAM_SUFFIX)]
+    withdrawn = set((job.require().kind == "generate" and job.records.get_or_ignore(WITHDRAWN)) or ())
+    return [name for name in job.streams() if not name.endswith(SIDE_STREAM_SUFFIX) and name not in withdrawn]
 
 
 def progress_of(job: Job) -> JobProgress:
@@ -248,7 +251,7 @@ def _state(attempts: list[AttemptRecord], finished: bool) -> str:
 
 def _outputs(job: Job) -> list[str]:
     names = sorted(job.files.walk("outputs"))
-    return [f"outputs/{name}" for name in names if not is_temporary(name) and not name.startswith(_VIEWS_OF_THE_WHOLE)]
+    return [f"outputs/{name}" for name in names if not is_temporary(name) and name not in _VIEWS_OF_THE_WHOLE]
 
 
 def _metrics(stream: Stream, entry: CheckpointId) -> dict[str, float]:

@@ -93,7 +93,7 @@ class Writer:
         self.claim = claim
         self._stream = claim.stream
         # Listed after the claim, so that it has every checkpoint that an earlier writer was told is durable.
-        self.history = self._stream.listing().history()
+        self.history = [] if claim.is_of_new_stream else self._stream.listing().history()
         self._stager = Stager(claim.stream, max_staging_bytes)
         self._committer = Committer(claim, retention)
         self._background = ThreadPoolExecutor(1, "stepsafe-commit")
@@ -202,7 +202,7 @@ class Writer:
     def forget_earlier(self) -> None:
         """Delete all but this writer's last save, and what is pinned."""
         self.wait()
-        if self._newest is not None:
+        if self._newest is not None and not (self.claim.is_of_new_stream and self._sequence == 1):
             self._committer.expire(*self._newest, Retention(keep_last=1))
             self._committer.tidy()
 
@@ -377,14 +377,14 @@ class CheckpointStore:
         check_staging_limit(max_staging_bytes)
         return Writer(self.claim(), retention, max_staging_bytes)
 
-    def claim(self) -> Claim:
-        """Take the right to write this stream, and create the job if there is none."""
+    def claim(self, attempt: int | None = None, leave_it: Callable[[int], bool] = lambda _: False) -> Claim:
+        """Take the right to write this stream, and create the job if there is none. See `Claim.take`."""
         stream = self._current() or self._open(self._create_job())
         listing = stream.listing()
         self._refuse_newer_format(stream, listing)
         self.job.ensure_is(stream.identity)
         # A number that has been used stays taken, even if its claim was deleted.
-        claim = Claim.take(stream, above=max(listing.claim_numbers, default=0))
+        claim = Claim.take(stream, max(listing.claim_numbers, default=0), attempt, leave_it)
         if claim.number > 1 or stream.missing_manifest(listing):
             stream.warn_of_loss(listing)
         return claim

@@ -16,6 +16,7 @@ from stepsafe.storage.format.manifest import Manifest
 from stepsafe.storage.format.sealed import LARGEST_DOCUMENT, digest, seal, unseal
 from stepsafe.storage.job import JOB_FILE, RECEIPTS, Job
 from stepsafe.storage.metric_log import read_log
+from stepsafe.storage.status import SIDE_STREAM_SUFFIX, WITHDRAWN, done_batches
 from stepsafe.storage.stream import Stream
 
 _READERS = 8
@@ -23,16 +24,23 @@ _READERS = 8
 _DISPENSABLE = {
     "attempts",
     "budgets",
+    "cleared",
+    "damaged",
     "delivered",
     "device",
     "done",
     "failed",
     "goal",
+    "layout",
     RECEIPTS,
+    "scores",
+    "scoring",
+    "sheet",
     "slurm",
     "stop",
     "trackers",
     "views-complete",
+    WITHDRAWN,
 }
 
 
@@ -63,7 +71,12 @@ def verify_job(job: Job, repair: bool = False) -> Verification:
     report = Verification()
     if _verify_identity(job, report, repair):
         _verify_records(job, report, repair)
-        for name in sorted({*job.streams(), *job.records.list(RECEIPTS)}):
+        # The stream of a batch that is done may be deleted, since its outputs do without it.
+        needless = {*done_batches(job), *(job.records.get_or_ignore(WITHDRAWN) or ())}
+        expected = (
+            name for name in job.records.list(RECEIPTS) if name.removesuffix(SIDE_STREAM_SUFFIX) not in needless
+        )
+        for name in sorted({*job.streams(), *expected}):
             _verify_stream(Stream(job, job.require(), name), report, repair)
     return report
 
@@ -134,7 +147,7 @@ def _verify_claims_and_markers(stream: Stream, listing: Listing, report: Verific
     claims = map(stream.claim_path, sorted(listing.claim_numbers | stream.claim_numbers()))
     sound = dict.fromkeys(claims, seal({"nonce": None}))
     parents = dict(listing.parents)
-    for number in sorted(listing.claim_numbers - set(parents)):
+    for number in sorted(listing.claim_numbers - set(parents) - {1}):  # the first can only go on from nothing
         # A claim's first manifest names the same parent as its marker.
         for first in (entry for entry in listing.entries if entry.position == (number, 1)):
             with suppress(CorruptCheckpoint):
@@ -171,6 +184,8 @@ def _verify_stream(stream: Stream, report: Verification, repair: bool) -> None:
             sources.update({path: (entry, xxh3) for path, xxh3 in manifest.views.items()})
     report.damaged += [f"metrics: {problem}" for problem in read_log(stream, history[-1]).problems]
 
+    if stream.identity.kind == "generate":
+        return  # its outputs are checked against its plan, which an edit may have changed since
     wrong = {path: entry for path, (entry, xxh3) in sources.items() if _hash_of(stream, path) != xxh3}
     report.files += len(sources)
     for path, entry in wrong.items():

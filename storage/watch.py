@@ -64,15 +64,27 @@ class Watch:
         self._job_id = ""
         self._segment: str | None = None
         self._curve: Curve | None = None
+        self._done: set[str] = set()
+        self._outputs: list[str] = []
 
     def look(self) -> Look:
         job = Job(self._url)  # anew, since a job that has saved nothing may be redefined
         status = job_status(job, with_outputs=False)
         if status.kind == "generate":
-            return Look(status, None, _newest_outputs(job))
+            return Look(status, None, self._newest_outputs(job))
         self._follow(job, main_metric(status.metrics))
         names = [name for name in job.files.list("samples") if name.lower().endswith(_PICTURES)]
         return Look(status, self._curve, [f"samples/{name}" for name in sorted(names, key=_by_number)[-1:]])
+
+    def _newest_outputs(self, job: Job) -> list[str]:
+        """Workers finish batches in any order, so the newest are those that the last look did not have."""
+        done = done_batches(job)
+        for stream in sorted(done.keys() - self._done, key=_by_number)[-_MOST_SAMPLES:]:
+            with suppress(CorruptCheckpoint):
+                names = [row["file"] for row in batch_summary(job, stream, done[stream])]
+                self._outputs += [f"outputs/{name}" for name in names if name.endswith(_PICTURES)]
+        self._done, self._outputs = set(done), self._outputs[-_MOST_SAMPLES:]
+        return list(self._outputs)
 
     def _follow(self, job: Job, metric: str | None) -> None:
         stream = Stream(job, job.require())
@@ -90,11 +102,3 @@ class Watch:
 def _by_number(name: str) -> tuple[int, str]:
     """So that 1000.png comes after 900.png."""
     return len(name), name
-
-
-def _newest_outputs(job: Job) -> list[str]:
-    with suppress(CorruptCheckpoint):
-        for stream, done in sorted(done_batches(job).items(), key=lambda batch: _by_number(batch[0]))[-1:]:
-            names = [row["file"] for row in batch_summary(job, stream, done) if row["file"].endswith(_PICTURES)]
-            return [f"outputs/{name}" for name in names[-_MOST_SAMPLES:]]
-    return []

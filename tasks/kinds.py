@@ -8,9 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from stepsafe.storage.collector import Collection
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.job import Job
-from stepsafe.storage.status import batch_summary, done_batches, job_status, stream_heads
+from stepsafe.storage.status import done_batches, job_status, stream_heads
 from stepsafe.storage.store import CheckpointStore
 from stepsafe.storage.verification import Verification
 from stepsafe.tasks.process.runner import Outcome, Runner
@@ -23,9 +24,11 @@ class Kind:
     _run: str
     preload: tuple[str, ...]
     """Slow imports that its child will need."""
+    _preview: str | None = None
 
-    def plan(self, spec: JobSpec) -> dict[str, Any]:
-        plan: Callable[[JobSpec], dict[str, Any]] = pkgutil.resolve_name(self._plan)
+    def plan(self, spec: JobSpec, thoroughly: bool = False) -> dict[str, Any]:
+        """With `thoroughly`, it also makes the slow checks that a run begins with."""
+        plan: Callable[[JobSpec], dict[str, Any]] = pkgutil.resolve_name((thoroughly and self._preview) or self._plan)
         return plan(spec)
 
     def run(self, spec: JobSpec, runner: Runner) -> Outcome:
@@ -35,9 +38,10 @@ class Kind:
 
 KINDS = {
     "generate": Kind(
-        "stepsafe.tasks.generation.job:plan_generation",
+        "stepsafe.tasks.generation.preview:plan_generation",
         "stepsafe.tasks.generation.job:run_generation",
         preload=("stepsafe.tasks.generation.child",),
+        _preview="stepsafe.tasks.generation.preview:preview_generation",
     ),
     "train": Kind(
         "stepsafe.tasks.training.job:plan_training",
@@ -60,7 +64,9 @@ def verify_kind(job: Job, report: Verification, repair: bool) -> None:
     """Add the checks that depend on the kind of job to those of `verify_job`."""
     identity = job.require()
     if identity.kind == "generate":
-        report.damaged += _missing_from_generation(job)
+        from stepsafe.tasks.generation.upkeep import verify_outputs
+
+        verify_outputs(job, report, repair)
     if identity.kind in ("generate", "call"):
         report.damaged += _gaps_in_journals(job)
     if (identity.kind == "import" or "forked_from" in identity.resolved) and not job.has_saved(identity):
@@ -68,26 +74,12 @@ def verify_kind(job: Job, report: Verification, repair: bool) -> None:
     _verify_summaries(job, report, repair)
 
 
-def _missing_from_generation(job: Job) -> list[str]:
-    """The records that are written before the first batch starts, and the checkpoints of the batches that are done."""
-    done = done_batches(job)
-    if not (done or job.streams()):
-        return []
-    plan = [f"plan/{number:06d}" for number in range(len(job.records.list("plan")) or 1)]
-    folder = job.files.locate(f"{job.require().folder}/records")
-    problems = [f"{folder}/{name}.json is missing" for name in (*plan, "dtype", "fingerprint") if _is_absent(job, name)]
-    for name in done:
-        checkpoints = CheckpointStore(job, stream=name)
-        if not any(entry.final for entry in checkpoints.history()):
-            problems.append(f"{checkpoints.stream().label} is done, but its final checkpoint is missing")
-    return problems
+def collect_kind(job: Job, collection: Collection, dry_run: bool) -> None:
+    """Add what depends on the kind of job to the work of `collect_garbage`."""
+    if job.require().kind == "generate":
+        from stepsafe.tasks.generation.upkeep import free_copies
 
-
-def _is_absent(job: Job, record: str) -> bool:
-    try:
-        return job.records.get(record) is None
-    except CorruptCheckpoint:
-        return False  # `verify_job` reports damage
+        free_copies(job, collection, dry_run)
 
 
 def _gaps_in_journals(job: Job) -> Iterator[str]:
@@ -125,10 +117,9 @@ def _verify_summaries(job: Job, report: Verification, repair: bool) -> None:
 def _summaries(job: Job) -> dict[str, bytes]:
     kind = job.require().kind
     if kind == "generate":
-        from stepsafe.tasks.generation.outputs import INDEX, index_lines
+        from stepsafe.tasks.generation.upkeep import expected_tables
 
-        rows = (row for stream, done in done_batches(job).items() for row in batch_summary(job, stream, done))
-        return {INDEX: index_lines(rows)}
+        return expected_tables(job)
     if kind in ("train", "command"):
         from stepsafe.tasks.training.metrics import JsonLines, metric_lines
 

@@ -1,4 +1,4 @@
-"""PNG, mp4 and wav files, and grids of pictures. The same input always gives the same bytes."""
+"""PNG, JPEG, WebP, mp4 and wav files, and grids of pictures. The same input always gives the same bytes."""
 
 from __future__ import annotations
 
@@ -59,6 +59,19 @@ def png(picture: Any, text: Mapping[str, str]) -> bytes:
     file = io.BytesIO()
     _image(picture).save(file, "PNG", pnginfo=chunks)
     return file.getvalue()
+
+
+def lossy(picture: Any, kind: str, quality: int) -> bytes:
+    """`kind` is jpeg or webp."""
+    image, file = _image(picture), io.BytesIO()
+    (image.convert("RGB") if kind == "jpeg" and image.mode != "L" else image).save(file, kind, quality=quality)
+    return file.getvalue()
+
+
+def decode_wav(data: bytes) -> Sound:
+    with wave.open(io.BytesIO(data)) as reader:
+        pcm = np.frombuffer(reader.readframes(reader.getnframes()), "<i2").reshape(-1, reader.getnchannels())
+        return Sound(pcm.T.astype(np.float32) / 32767, reader.getframerate())
 
 
 def wav(sound: Sound) -> bytes:

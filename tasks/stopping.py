@@ -109,7 +109,7 @@ class Stopper:
     def __init__(self, limits: Limits | None = None) -> None:
         self._limits = limits or Limits()
         self._replaced: dict[int, Any] = {}
-        self._owns_signals = False
+        self._owns_signals = self.was_ctrl_c = False
 
     def reason(self, new_steps: int) -> PauseReason | None:
         if signalled():
@@ -124,9 +124,13 @@ class Stopper:
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGTERM, signal.SIGINT):
                 if signal.getsignal(number) in _DEFAULT_HANDLERS:
-                    self._replaced[number], self._owns_signals = signal.signal(number, note_signal), True
+                    self._replaced[number], self._owns_signals = signal.signal(number, self._note), True
             if signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL and sigusr1_is_free():
                 self._replaced[signal.SIGUSR1] = signal.signal(signal.SIGUSR1, AsSigterm())
+
+    def _note(self, number: int, _frame: object) -> None:
+        self.was_ctrl_c |= number == signal.SIGINT
+        note_signal()
 
     def restore_signals(self) -> None:
         """Let signals act at once again. One that has come stays noted."""

@@ -150,5 +150,8 @@ def _newest_states(job: Job) -> dict[str, Any]:
         checkpoints = CheckpointStore(job, stream=name)
         if (checkpoint := checkpoints.load()) is not None:
             states[name] = checkpoint.state
-            states.update(checkpoints.manifest(checkpoint.entry).views)
+            if job.require().kind == "generate":
+                states |= {f"outputs/{row['file']}": row["hash"] for row in checkpoint.metadata.get("outputs", ())}
+            else:
+                states.update(checkpoints.manifest(checkpoint.entry).views)
     return states

@@ -19,7 +19,7 @@ from stepsafe.storage.job import Job
 from stepsafe.storage.removal import ensure_removable, remove_job
 from stepsafe.storage.stream import MAIN
 from stepsafe.storage.verification import verify_job
-from stepsafe.tasks.kinds import verify_kind
+from stepsafe.tasks.kinds import collect_kind, verify_kind
 
 
 def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> int:
@@ -29,7 +29,7 @@ def verify(job: str, /, *, repair: bool = False, as_json: JsonFlag = False) -> i
 
     Args:
         job: The job's URL, STORE/NAME.
-        repair: Make again what can be made again, such as outputs, metrics.jsonl and job.json.
+        repair: Make again what can be made again, such as samples, metrics.jsonl and job.json.
     """
     target = Job(job)
     report = verify_job(target, repair)
@@ -59,7 +59,8 @@ def gc(job: str, /, *, dry_run: bool = False, as_json: JsonFlag = False) -> None
         job: The job's URL, STORE/NAME.
         dry_run: Remove nothing; say what would go, and why each checkpoint stays.
     """
-    collection = collect_garbage(Job(job), dry_run)
+    collection = collect_garbage(target := Job(job), dry_run)
+    collect_kind(target, collection, dry_run)
     if as_json:
         output.show_json({"dry_run": dry_run, **asdict(collection)})
         return

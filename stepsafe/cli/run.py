@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from stepsafe.cli.options import JsonFlag, Overrides, Store, Words
 from stepsafe.cli.output import show, show_json, show_table, tell
-from stepsafe.storage.errors import BadInput, Paused
+from stepsafe.storage.errors import BadInput, Paused, some
 from stepsafe.tasks.process.child import starting_up
 from stepsafe.tasks.stopping import stopping_on_sigterm
 
@@ -100,6 +100,8 @@ def _run_and_report(spec: JobSpec, direct: bool, as_json: bool, crew: Crew | Non
         show(outcome.message)
         if outcome.outputs_url not in outcome.message:
             show(f"The outputs are in {outcome.outputs_url}")
+        if outcome.means:
+            show_table(outcome.means[0], outcome.means[1:])
 
 
 def _status(spec: JobSpec) -> dict[str, Any]:
@@ -160,7 +162,7 @@ def plan(file: Path, /, *, store: Store = None, overrides: Overrides = (), as_js
     from stepsafe.tasks.specs.job_file import load_job
 
     spec = load_job(file, store, overrides)
-    planned = kind_of(spec).plan(spec)
+    planned = kind_of(spec).plan(spec, thoroughly=True)
     if as_json:
         show_json(planned)
         return
@@ -181,7 +183,11 @@ def _is_table(value: Any) -> bool:
 
 def _in_one_line(value: Any) -> str:
     if isinstance(value, dict):
-        return ", ".join(f"{key}={item}" for key, item in value.items() if item not in (None, {}, []))
+        return ", ".join(
+            f"{key}={f'[{some(item)}]' if isinstance(item, list) else item}"
+            for key, item in value.items()
+            if item not in (None, {}, [])
+        )
     if isinstance(value, list):
         return ", ".join(map(str, value))
     return "" if value is None else str(value)

@@ -28,7 +28,7 @@ MOST_DIMENSIONS = 64
 SPARSEST_LAYOUT = 16
 
 # The views that stepsafe itself puts in a job's folder.
-VIEW_FILES = ("latest.json", "metrics.jsonl")
+VIEW_FILES = ("latest.json", "metrics.jsonl", "gallery.html")
 VIEW_FOLDERS = ("outputs", "samples", "tensorboard")
 # In bytes of UTF-8. Disks allow 255 for a name. S3 allows 1,024 for a key, which includes the job's own path.
 _LONGEST_NAME = 255

@@ -15,14 +15,17 @@ from PIL import Image, ImageOps
 
 from stepsafe.storage.errors import BadInput, suggestion
 from stepsafe.tasks import media
-from stepsafe.tasks.generation.loading import locate, pipeline_class, unloaded
-from stepsafe.tasks.generation.plan import Batch
+from stepsafe.tasks.generation.batches import PICTURES, Batch, pictures_of
+from stepsafe.tasks.generation.items import Item
 from stepsafe.tasks.inputs.fetch import read_file
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.specs.rows import is_input_file, is_text
 
 LARGEST_INPUT = 1 << 30
 _SETTING = re.compile(r"(^|_)((re)?scale|strength|height|width|fps)$|^(guidance|cfg|num_frames|frame_rate|clip_skip)$")
+_ONE_PICTURE_EACH = re.compile(
+    r"(StableDiffusion(XL|3)?|Flux)(ControlNet|Control)?(Img2Img|Inpaint|Fill|InstructPix2Pix)?Pipeline"
+)
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ class Parameters:
 
     def is_note(self, name: str) -> bool:
         """Whether a column only describes its prompt. To ignore a misspelt or unsupported argument would be wrong."""
-        if self.takes_any or name in self.defaults or is_text(name) or is_input_file(name) or _SETTING.search(name):
+        if self.takes_any or name in self.defaults or not may_be_note(name):
             return False
         # "prompt_id" is about the prompt, and no slip for "prompt" or "prompt_2".
         others = [known for known in self.defaults if not name.startswith(known.removesuffix("_2") + "_")]
@@ -75,29 +78,49 @@ class Parameters:
             raise BadInput(f"{self.owner} needs {name}. Give {where}.")
 
     @property
+    def makes_video(self) -> bool:
+        return "num_frames" in self.defaults
+
+    @property
     def default_steps(self) -> int | None:
         steps = self.defaults.get("num_inference_steps")
         return steps if isinstance(steps, int) else None
 
 
-def note_columns(document: dict[str, Any], pins: dict[str, Any], names: list[str]) -> list[str]:
-    """Returns the names that are notes to the job's pipeline. Runs in the child, and loads no weights."""
-    spec = GenerateJob.model_validate(document)
-    source = locate(spec, pins)
-    return list(filter(Parameters.of(unloaded(pipeline_class(spec, source), source)).is_note, names))
+def may_be_note(name: str) -> bool:
+    return not (is_text(name) or is_input_file(name) or _SETTING.search(name))
 
 
-def call_arguments(spec: GenerateJob, batch: Batch, parameters: Parameters) -> dict[str, Any]:
-    first, size = batch.items[0], len(batch.items)
-    arguments = with_files_opened({**spec.arguments, **first.get("arguments", {})})
+def calls_for(spec: GenerateJob, batch: Batch, pipeline: Any) -> list[tuple[list[Item], dict[str, Any]]]:
+    """The items and arguments of each call. That is one, unless the pipeline would misread a list of their pictures."""
+    parameters, pictures = Parameters.of(pipeline), list(map(pictures_of, batch.items))
+    differing = [name for name in pictures[0] if any(each[name] != pictures[0][name] for each in pictures)]
+    if differing and not _takes_a_picture_for_each_item(pipeline):
+        return [([item], _arguments(spec, [item], parameters, {})) for item in batch.items]
+    lists = {name: [each[name] for each in pictures] for name in pictures[0]} if differing else {}
+    return [(batch.items, _arguments(spec, batch.items, parameters, lists))]
+
+
+def _takes_a_picture_for_each_item(pipeline: Any) -> bool:
+    """To other pipelines, a list may be several references for one item, or one picture for each ControlNet."""
+    has_several = re.match("Multi|FluxMulti|SD3Multi", type(getattr(pipeline, "controlnet", None)).__name__)
+    return not has_several and any(_ONE_PICTURE_EACH.fullmatch(kind.__name__) for kind in type(pipeline).__mro__)
+
+
+def _arguments(
+    spec: GenerateJob, items: list[Item], parameters: Parameters, pictures: Mapping[str, Any]
+) -> dict[str, Any]:
+    first, size = items[0], len(items)
+    arguments = with_files_opened({**spec.arguments, **first.get("arguments", {}), **pictures})
+    for name in arguments.keys() & PICTURES if pictures else ():
+        if isinstance(arguments[name], Image.Image):  # the job's own, which not every pipeline would repeat
+            arguments[name] = [arguments[name]] * size
     for name, value in arguments.items():
         if (is_text(name) and isinstance(value, str) and size > 1) or (name == "class_labels" and type(value) is int):
             arguments[name] = [value] * size
-    each = {"generator": [torch.Generator("cpu").manual_seed(item["seed"]) for item in batch.items]}
+    each = {"generator": [torch.Generator("cpu").manual_seed(item["seed"]) for item in items]}
     each |= {
-        name: [item[name] for item in batch.items]
-        for name in ("prompt", "negative_prompt")
-        if first.get(name) is not None
+        name: [item[name] for item in items] for name in ("prompt", "negative_prompt") if first.get(name) is not None
     }
     if "generator" not in parameters.defaults and not parameters.takes_any:
         del each["generator"]

@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable
 
-from stepsafe.tasks.generation.plan import Batch
+from stepsafe.tasks.generation.batches import Batch
 
 
 class BatchQueue:
@@ -25,6 +25,12 @@ class BatchQueue:
 
     def join(self, lanes: Iterable[int]) -> None:
         self._serving.update(lanes)
+
+    def keep_only(self, batches: Iterable[Batch]) -> None:
+        """Drop those that other workers have taken. One that was handed over stays, since its lane waits."""
+        with self._changed:
+            numbers = {batch.number for batch in batches} | self._verdicts.keys()
+            self._waiting = deque(batch for batch in self._waiting if batch.number in numbers)
 
     def take(self, lane: int) -> Batch | None:
         """The next batch, or None at the end. The end comes only once no other lane may still hand one over."""

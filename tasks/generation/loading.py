@@ -67,6 +67,17 @@ def trained_model(text: str, pinned: str | None = None) -> TrainedModel | None:
     return TrainedModel(BaseModel.at(lora["base"]).source, lora["base"]["commit"], str(folder), pin)
 
 
+def trained_lora(text: str, pinned: str | None = None) -> TrainedModel | None:
+    """Like `trained_model`, for a LoRA's source."""
+    if is_hub_id(text) and parse_address(text)[1] is not None:
+        raise BadInput(f"There is no job at {parse_address(text)[0]}. A relative path starts from the job file.")
+    if is_hub_id(text) or text.startswith(("http://", "https://")) or not (trained := trained_model(text, pinned)):
+        return None
+    if trained.lora is None:
+        raise BadInput(f"{text} trains a whole model, and no LoRA. Give it as `model`.")
+    return trained
+
+
 def _names_in(job: Job) -> dict[str, int]:
     return {} if "://" not in job.url and not Path(job.url).is_dir() else job.files.list()
 
@@ -76,7 +87,7 @@ def _choose(checkpoints: CheckpointStore, step: int | None) -> CheckpointId:
     found = stream.newest(lambda entry: (entry, stream.verify(entry)), step)
     if found is None or not found[1].metadata.keys() & {"pipeline", "lora"}:
         raise BadInput(
-            f"{checkpoints.url} has no checkpoint of the diffusion or lora recipe, so it cannot be a `model`. "
+            f"{checkpoints.url} has no checkpoint of the diffusion or lora recipe, so it cannot generate. "
             "Train it first, or load your own recipe's weights with pipeline: file.py:function."
         )
     entry = found[0]
@@ -170,6 +181,19 @@ def load_pipeline(spec: GenerateJob, source: ModelSource | None, device: str, au
     if hasattr(pipeline, "set_progress_bar_config"):
         pipeline.set_progress_bar_config(disable=True)
     return pipeline
+
+
+def swap_loras(pipeline: Any, spec: GenerateJob, source: ModelSource | None, device: str) -> None:
+    """Give a loaded pipeline this spec's LoRAs in place of those that it has."""
+    # diffusers would take the offloading off too, but put it back for the first GPU.
+    if is_hooked := spec.resources.offload in ("model", "sequential"):
+        for part in components_of(pipeline).values():
+            if isinstance(part, torch.nn.Module):
+                accelerate.hooks.remove_hook_from_module(part, recurse=True)
+    pipeline.unload_lora_weights()
+    _load_loras(pipeline, spec, source)
+    if is_hooked:
+        _place(pipeline, device, spec.resources.offload)
 
 
 def builder_arguments(spec: GenerateJob, device: str, dtypes: Mapping[str, torch.dtype]) -> dict[str, Any]:

@@ -1,180 +1,185 @@
-"""The job's files for people: outputs, their index and a contact sheet. All can be made again with no model."""
+"""The files that a job has made. Each is stored once, and its batch's `done` record holds its size and hash."""
 
 from __future__ import annotations
 
 import hashlib
-import io
 import json
 import logging
-from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from PIL import Image, ImageOps
-
-from stepsafe.storage.errors import CorruptCheckpoint, JobFailed
+from stepsafe.storage.errors import CorruptCheckpoint, some
 from stepsafe.storage.format.sealed import json_digest
-from stepsafe.storage.job import Job
-from stepsafe.storage.status import Done, batch_stream, batch_summary, done_batches, unmark_done
+from stepsafe.storage.job import RECEIPTS, Job
+from stepsafe.storage.status import SIDE_STREAM_SUFFIX, WITHDRAWN, Done, batch_summary, done_batches, unmark_done
 from stepsafe.storage.store import CheckpointStore
-from stepsafe.tasks import media
-from stepsafe.tasks.generation.plan import Batch, Item
-from stepsafe.tasks.media import grid_png
-
-_DEFAULT_FPS = 16
-_RATE_NAMES = ("output_sampling_rate", "sampling_rate", "sample_rate")
+from stepsafe.tasks.generation.batches import Batch
+from stepsafe.tasks.generation.items import Item, id_of
+from stepsafe.tasks.generation.plan import Plan
 
 logger = logging.getLogger(__name__)
 
-INDEX = "outputs/index.jsonl"
-CONTACT_SHEET = "samples/contact-sheet.png"
-_MOST_TILES = 64
-_LARGEST_TILE = 256
+FOLDER = "outputs"
+INDEX = f"{FOLDER}/index.jsonl"
+DAMAGED = "damaged"
+"""The record in which `verify` names the files that the next run must look at."""
+AT_ONCE = 8
+
+_CLEARED = "cleared"
+_SUFFIXES = ("png", "jpg", "webp", "mp4", "wav")
 
 Row = dict[str, Any]
+"""An item, and the facts of its file."""
 
 
-def files_of(pipeline: Any, output: Any, arguments: Mapping[str, Any], batch: Batch, fps: float | None) -> list[Any]:
-    """The name and the bytes of each item's file."""
-    images, videos = _field(output, arguments, "images"), _field(output, arguments, "frames", "videos", "video")
-    sounds = _field(output, arguments, "audios", "audio", "sound")
-    main = next((each for each in (videos, images, sounds) if each is not None), None)
-    if main is None:
-        raise JobFailed(
-            f"{type(pipeline).__name__} returned no images, frames or audio, so there is no file to write. "
-            "Use stepsafe.resumable for other kinds of output."
-        )
-    if len(main) != len(batch.items):
-        raise JobFailed(f"The pipeline made {len(main)} outputs for {len(batch.items)} items. Use batch_size: 1.")
-    if not all(media.is_finite(each) for each in (main, sounds) if each is not None):
-        raise media.Overflow(f"{type(pipeline).__name__} returned values that are not finite (NaN or infinity)")
-    fps = fps or arguments.get("frame_rate") or arguments.get("fps") or getattr(pipeline, "fps", None) or _DEFAULT_FPS
-    files = []
-    for position, item in enumerate(batch.items):
-        sound = None if sounds is None else media.Sound(sounds[position], _sampling_rate(pipeline, output))
-        if videos is not None:
-            suffix, data = "mp4", media.mp4(videos[position], fps, sound)
-        elif sound is not None:
-            suffix, data = "wav", media.wav(sound)
-        else:
-            suffix, data = "png", media.png(images[position], _png_text(item))
-        files.append((f"{item['index']:05d}.{suffix}", data))
-    return files
+class File(NamedTuple):
+    name: str
+    size: int
+    hash: str
+    inexact: bool = False
+
+    @classmethod
+    def of(cls, name: str, data: bytes, inexact: bool = False) -> File:
+        return cls(name, len(data), f"sha256:{hashlib.sha256(data).hexdigest()}", inexact)
+
+    def row(self, item: Item, batch: Batch) -> Row:
+        facts = {"batch": batch.number, "bytes": self.size, "hash": self.hash}
+        return {
+            "index": item["index"],
+            "file": self.name,
+            **item,
+            **facts,
+            **({"inexact": True} if self.inexact else {}),
+        }
 
 
-def index_row(item: Item, batch: Batch, name: str, data: bytes, inexact: bool) -> dict[str, Any]:
-    facts = {"batch": batch.number, "bytes": len(data), "hash": f"sha256:{hashlib.sha256(data).hexdigest()}"}
-    return {"index": item["index"], "file": name, **item, **facts, **({"inexact": True} if inexact else {})}
+def write_outputs(job: Job, files: Sequence[tuple[str, bytes]], ensure_current: Callable[[], None]) -> None:
+    """Only an attempt that is still current may replace a file, or one that woke late could bring an old row back."""
+
+    def write(file: tuple[str, bytes]) -> None:
+        if not job.files.create(path := f"{FOLDER}/{file[0]}", file[1]):
+            ensure_current()
+            job.files.publish(path, file[1])
+
+    with ThreadPoolExecutor(AT_ONCE, "stepsafe-outputs") as writers:
+        list(writers.map(write, files))
 
 
-def _png_text(item: Item) -> dict[str, str]:
-    return {key: str(item[key]) for key in ("prompt", "negative_prompt", "seed") if item.get(key) is not None}
+def read_sound(job: Job, row: Row) -> bytes | None:
+    """The file's bytes, if it is there and has its hash."""
+    with suppress(FileNotFoundError):
+        if File.of("", data := job.files.read(f"{FOLDER}/{row['file']}")).hash == row["hash"]:
+            return data
+    return None
 
 
-def _field(output: Any, arguments: Mapping[str, Any], *names: str) -> Any:
-    """The first of these fields that the output has. A modular pipeline returns its inputs too; they are skipped."""
-    return next(
-        (value for name in names if (value := getattr(output, name, None)) is not None and name not in arguments), None
-    )
+def live_rows(batch: Batch, rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if id_of(row) not in batch.retired]
 
 
-def _sampling_rate(pipeline: Any, output: Any) -> int:
-    models = [getattr(pipeline, name, None) for name in ("vocoder", "audio_vae", "sound_tokenizer", "vae", "unet")]
-    for holder in (output, *(getattr(model, "config", None) for model in models), pipeline):
-        for name in _RATE_NAMES:
-            if isinstance(rate := getattr(holder, name, None), int):
-                return rate
-    raise JobFailed(f"{type(pipeline).__name__} does not say at what rate its sound plays. Set its `sampling_rate`.")
+def restore_copies(job: Job, stream: str, rows: Collection[Row]) -> bool:
+    """Put files back from the copies that release 0.1 kept in a batch's last checkpoint. False if it has none."""
+    checkpoints, paths = CheckpointStore(job, stream=stream), [f"{FOLDER}/{row['file']}" for row in rows]
+    with suppress(CorruptCheckpoint):
+        for final in checkpoints.history()[-1:]:
+            if set(paths) <= (contents := checkpoints.manifest(final).contents).attachments.keys():
+                checkpoints.stream().publish_views(contents, paths)
+                return True
+    return False
 
 
 class Outputs:
-    """The finished batches. Their rows are read from the index, so that a resume needs no request for each batch."""
+    """The rows of the plan's finished batches, by stream. The index spares a request for each batch."""
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._published = b""
-        with suppress(FileNotFoundError):
-            self._published = job.files.read(INDEX)
+    def __init__(self, job: Job, plan: Plan) -> None:
+        self.job, self.plan = job, plan
         self.rows: dict[str, list[Row]] = {}
         self.steps: dict[str, int] = {}
-        self._cached = _rows_by_stream(self._published)
-        self._changed_sheet = False
+        self.has_cleared = False
+        self.index = b""
+        """As it was found."""
+        with suppress(FileNotFoundError):
+            self.index = job.files.read(INDEX)
+        self._indexed = _files_in(self.index)
 
-    def refresh(self) -> None:
-        """Take in the batches that have finished since the last look, and put back their files if any are missing."""
-        new = {stream: done for stream, done in done_batches(self._job).items() if stream not in self.rows}
-        sizes = self._job.files.list("outputs") if new else {}
-        for stream, done in new.items():
-            try:
-                rows = self._cached.pop(stream, None)
-                if json_digest(rows) != done.digest:
-                    rows = batch_summary(self._job, stream, done)
-                    self._changed_sheet = True
-                assert rows is not None
-                if any(sizes.get(row["file"]) != row["bytes"] for row in rows):
-                    self._publish_again(stream, done)
-                self.rows[stream], self.steps[stream] = rows, done.steps
-            except CorruptCheckpoint as damage:
-                logger.warning("%s. That batch will be generated again.", str(damage).rstrip("."))
-                unmark_done(self._job, stream, done)
+    @property
+    def pending(self) -> list[Batch]:
+        return [batch for batch in self.plan.batches.values() if batch.stream not in self.rows]
 
     def add(self, stream: str, steps: int, rows: list[Row]) -> None:
         self.rows[stream], self.steps[stream] = rows, steps
-        self._changed_sheet = True
 
-    def publish_index(self) -> None:
-        index = index_lines(self._in_order())
-        if index != self._published:
-            self._job.files.publish(INDEX, index)
-            self._published = index
+    def refresh(self) -> None:
+        """Take in the batches that have finished since the last look. One that has lost a file is pending again."""
+        done = done_batches(self.job)
+        if not (new := [batch for batch in self.pending if batch.stream in done]):
+            return
+        sizes, suspects = self.job.files.list(FOLDER), set(self.job.records.get_or_ignore(DAMAGED) or ())
+        for batch, rows in zip(new, self._rows_of(new, done), strict=True):
+            lost = [
+                row
+                for row in rows or ()
+                if sizes.get(row["file"]) != row["bytes"] or (row["file"] in suspects and not read_sound(self.job, row))
+            ]
+            if rows is not None and (not lost or restore_copies(self.job, batch.stream, lost)):
+                self.add(batch.stream, done[batch.stream].steps, rows)
+                continue
+            what = some([row["file"] for row in lost]) or f"the record of {batch.label}"
+            logger.warning("Missing or damaged in %s: %s. That batch will be generated again.", self.job.url, what)
+            self.job.records.delete(f"{RECEIPTS}/{batch.stream}")
+            unmark_done(self.job, batch.stream, done[batch.stream])
+        if suspects:
+            self.job.records.delete(DAMAGED)
 
-    def publish_contact_sheet(self) -> bool:
-        """Publish a grid of the first items. Returns False if there are no pictures or videos."""
-        names = [row["file"] for row in self._in_order() if not row["file"].endswith(".wav")][:_MOST_TILES]
-        folder, _, name = CONTACT_SHEET.partition("/")
-        if names and (self._changed_sheet or name not in self._job.files.list(folder)):
-            self._job.files.publish(CONTACT_SHEET, grid_png(self._tiles(names)))
-            self._changed_sheet = False
-        return bool(names)
+    def clear_away(self, publish_views: Callable[[], None]) -> None:
+        """Delete what the plan has taken out. It comes before any new batch, which may use the same names."""
+        job, streams = self.job, {batch.stream for batch in self.plan.batches.values()}
+        if not self.plan.removed:
+            return
+        cleared = job.records.get_or_ignore(_CLEARED) or 0
+        if names := {name for name, record in self.plan.removed.items() if record >= cleared}:
+            publish_views()  # first, so that the index never names a file that is gone
+            names -= {id_of(row) for rows in self.rows.values() for row in rows}
+            stale = job.files.list(FOLDER).keys() & {f"{name}.{suffix}" for name in names for suffix in _SUFFIXES}
+            with ThreadPoolExecutor(AT_ONCE) as deleters:
+                list(deleters.map(job.files.delete, (f"{FOLDER}/{name}" for name in stale)))
+            if stale:
+                job.files.sync(FOLDER)
+            job.records.put(_CLEARED, self.plan.records)
+            self.has_cleared = True
+        job.records.update(
+            WITHDRAWN, sorted({name.removesuffix(SIDE_STREAM_SUFFIX) for name in job.streams()} - streams)
+        )
+        for stream, done in done_batches(job).items():
+            if stream not in streams:
+                unmark_done(job, stream, done)
 
-    def _in_order(self) -> list[Row]:
-        return sorted((row for rows in list(self.rows.values()) for row in rows), key=lambda row: row["index"])
+    def _rows_of(self, batches: Sequence[Batch], done: Mapping[str, Done]) -> list[list[Row] | None]:
+        """None where the record is damaged."""
 
-    def _publish_again(self, stream: str, done: Done) -> None:
-        checkpoints = CheckpointStore(self._job, stream=stream)
-        history = checkpoints.history()
-        if not history or not history[-1].final:
-            raise CorruptCheckpoint(f"An output of {stream} is missing from {self._job.url}, and so is its checkpoint")
-        checkpoints.publish_views(history[-1])
-        logger.info("Restored the outputs of %s from its checkpoint.", stream)
+        def recorded(batch: Batch) -> list[Row] | None:
+            with suppress(CorruptCheckpoint):
+                return live_rows(batch, batch_summary(self.job, batch.stream, done[batch.stream]))
+            return None
 
-    def _tiles(self, names: Iterable[str]) -> list[Image.Image]:
-        tiles: list[Image.Image] = []
-        for name in names:
-            data = self._job.files.read(f"outputs/{name}")
-            try:
-                picture = (
-                    media.decode_frames(data, most=1)[0] if name.endswith(".mp4") else Image.open(io.BytesIO(data))
-                )
-                picture = picture.convert("RGB")
-            except (OSError, ValueError, SyntaxError):
-                logger.warning("outputs/%s is damaged. Delete it and run the job again to restore it.", name)
-                picture = Image.new("RGB", (_LARGEST_TILE, _LARGEST_TILE), "white")
-            picture.thumbnail((_LARGEST_TILE, _LARGEST_TILE))
-            tiles.append(ImageOps.pad(picture, tiles[0].size, color="white") if tiles else picture)
-        return tiles
+        found: dict[int, list[Row] | None] = {}
+        for batch in batches:
+            rows = [file.row(item, batch) for item in batch.live if (file := self._indexed.get(id_of(item)))]
+            if len(rows) == len(batch.live) and json_digest(rows) == done[batch.stream].digest:
+                found[batch.number] = rows
+        others = [batch for batch in batches if batch.number not in found]
+        with ThreadPoolExecutor(AT_ONCE) as readers:
+            found |= zip((batch.number for batch in others), readers.map(recorded, others), strict=True)
+        return [found[batch.number] for batch in batches]
 
 
-def index_lines(rows: Iterable[Row]) -> bytes:
-    return "".join(json.dumps(row) + "\n" for row in sorted(rows, key=lambda row: row["index"])).encode()
-
-
-def _rows_by_stream(index: bytes) -> dict[str, list[Row]]:
+def _files_in(index: bytes) -> dict[str, File]:
     """Whatever can be read. Each batch's rows are checked against their digest before they are believed."""
-    rows = defaultdict(list)
+    files = {}
     for line in index.splitlines():
-        with suppress(ValueError, TypeError, LookupError, RecursionError):
+        with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
             row = json.loads(line)
-            rows[batch_stream(row["batch"])].append(row)
-    return rows
+            files[id_of(row)] = File(row["file"], row["bytes"], row["hash"], "inexact" in row)
+    return files

@@ -1,252 +1,177 @@
-"""A job's items and their batches. A batch's size affects the low bits of its outputs, so batches are fixed."""
+"""The stored list of a job's batches, and how an edit of its rows changes it."""
 
 from __future__ import annotations
 
 import json
-import logging
 import shlex
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from stepsafe.storage.errors import BadInput, JobChanged, some, some_lines
-from stepsafe.storage.job import Job
-from stepsafe.storage.status import batch_stream, done_batches
-from stepsafe.tasks.inputs.text import as_western
-from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN
+from stepsafe.storage.errors import CorruptCheckpoint, JobChanged, some_lines
+from stepsafe.storage.job import RESTORE_OR_REMOVE, Job
+from stepsafe.storage.status import done_batches
+from stepsafe.storage.store import CheckpointStore
+from stepsafe.tasks.generation.batches import Batch, into_batches, label_of
+from stepsafe.tasks.generation.items import Item, id_of
 from stepsafe.tasks.specs.generate import GenerateJob
-from stepsafe.tasks.specs.rows import read_prompts
-from stepsafe.tasks.stopping import Limits
-
-logger = logging.getLogger(__name__)
-
-Item = dict[str, Any]
-"""index, prompt and seed; then negative_prompt, steps and arguments where its row gives them."""
 
 FAILURES = "failed"
 NOTE_COLUMNS = "note_columns"
-MOST_CHARACTERS = 500_000_000
-_PLAN = "plan"
+PLAN = "plan"
+MIXES_PICTURES = "mixes_pictures"
+"""A key of `resolved`. Release 0.1 gave each input picture its own batch, and its jobs keep to that."""
+
 _RECORD_BYTES = 4 << 20
 
 
-@dataclass(frozen=True)
-class Batch:
-    number: int
-    items: list[Item]
+@dataclass
+class Amendment:
+    withdrawn: list[int] = field(default_factory=list)
+    """Batches that leave the plan."""
+    retired: list[tuple[int, list[str]]] = field(default_factory=list)
+    """Items that leave a batch which stays."""
+    batches: list[Batch] = field(default_factory=list)
+    changes: dict[str, list[str]] = field(default_factory=lambda: {"added": [], "changed": [], "dropped": []})
 
-    @property
-    def stream(self) -> str:
-        return batch_stream(self.number)
+    def __bool__(self) -> bool:
+        return bool(self.withdrawn or self.retired or self.batches)
 
-    @property
-    def item_numbers(self) -> str:
-        return f"item{'s' * (len(self.items) > 1)} {', '.join(str(item['index']) for item in self.items)}"
-
-    def steps_asked(self, spec: GenerateJob, job: Job) -> int:
-        """Returns 1 if only the loaded pipeline knows the number. Its first step then corrects the job's total."""
-        return int(self.items[0].get("steps") or spec.steps or job.require().resolved.get("steps") or 1)
-
-
-def items_of(spec: GenerateJob, plan: Plan | None = None) -> list[Item]:
-    """Returns the items that the spec asks for. One that `plan` holds as release 0.1 misread it stays as planned."""
-    plan = plan or Plan()
-    planned = {item["index"]: item for batch in plan.batches.values() for item in batch.items}
-
-    def is_planned(index: int, prompt: str) -> bool:
-        return index in planned and planned[index]["prompt"] in (prompt, as_western(prompt))
-
-    rows: Iterable[str | dict[str, Any]]
-    if isinstance(spec.prompts, str):
-        rows = read_prompts(spec.prompts, plan.note_columns, is_planned)
-    else:
-        rows = spec.prompts or [{}] * (spec.count or 0)
-    items, garbled = [], []
-    for index, row in enumerate(rows):
-        row = {"prompt": row} if isinstance(row, str) else row
-        item = _item(spec, index, dict(row))
-        if planned.get(index, item) != item and planned[index] == _item(spec, index, _garbled(spec, row)):
-            item = planned[index]
-            garbled.append(index)
-        items.append(item)
-    if garbled:
-        logger.warning(
-            f"The prompts now read differently. These items were planned with Cyrillic text garbled as Windows-1252: "
-            f"{some(garbled)}. {GOES_ON_AS_BEGUN}"
-        )
-    _check_size(item for item in items if item["index"] not in planned)
-    return items
-
-
-def _garbled(spec: GenerateJob, row: dict[str, Any]) -> dict[str, Any]:
-    """The folder of a prompt file starts each relative path in it, but was not read from it, so it is left alone."""
-    folder = spec.prompts.rpartition("/")[0] + "/" if isinstance(spec.prompts, str) else ""
-    text = as_western(json.dumps(row, ensure_ascii=False)).replace(f'"{as_western(folder)}', f'"{folder}')
-    try:
-        return dict(json.loads(text))
-    except ValueError:  # a character that Windows-1251 does not have
-        return row
-
-
-def _check_size(items: Iterable[Item]) -> None:
-    """Each item stores its own copy of the job's prompts, so a long one with a high count would fill the memory."""
-    if sum(len(item["prompt"] or "") + len(item.get("negative_prompt", "")) for item in items) > MOST_CHARACTERS:
-        raise BadInput(
-            f"The prompts of all items together may have {MOST_CHARACTERS:,} characters. "
-            "Shorten them, or split the job."
-        )
-
-
-def _item(spec: GenerateJob, index: int, row: dict[str, Any]) -> Item:
-    item = {
-        "index": index,
-        "prompt": row.pop("prompt", spec.arguments.get("prompt")),
-        "seed": row.pop("seed", spec.seed + index),
-    }
-    if (negative := row.pop("negative_prompt", spec.arguments.get("negative_prompt"))) is not None:
-        item["negative_prompt"] = negative
-    if "steps" in row:
-        item["steps"] = row.pop("steps")
-    return {**item, "arguments": row} if row else item
-
-
-def into_batches(items: Iterable[Item], size: int, first_number: int = 0) -> list[Batch]:
-    """Groups items that one pipeline call can make. No negative prompt is not the same as an empty one."""
-    batches: list[Batch] = []
-    filling: dict[Any, Batch] = {}
-    for item in items:
-        arguments = json.dumps(item["arguments"], sort_keys=True) if "arguments" in item else ""
-        kind = (arguments, item.get("steps"), item["prompt"] is None, "negative_prompt" in item)
-        if kind not in filling or len(filling[kind].items) == size:
-            filling[kind] = Batch(first_number + len(batches), [])
-            batches.append(filling[kind])
-        filling[kind].items.append(item)
-    return batches
+    def records(self) -> list[dict[str, list[Any]]]:
+        entries = {
+            "withdrawn": self.withdrawn,
+            "retired": self.retired,
+            "batches": [each.items for each in self.batches],
+        }
+        pairs = ((key, entry) for key, each in entries.items() for entry in each)  # type: ignore[attr-defined]
+        return [{key: [entry for at, entry in part if at == key] for key in entries} for part in in_parts(pairs)]
 
 
 @dataclass
 class Plan:
-    """The stored plan is a list of records that only grows. Each adds batches, and may withdraw failed ones."""
+    """Its records are only ever added to. Each takes batches or single items out, and adds new batches."""
 
     batches: dict[int, Batch] = field(default_factory=dict)
     records: int = 0
     next_number: int = 0
     note_columns: list[str] = field(default_factory=list)
     """Columns of the prompt file that are no arguments of the pipeline, and so are left out of the items."""
+    removed: dict[str, int] = field(default_factory=dict)
+    """For each id that was taken out, the number of the last record that did so."""
 
     @classmethod
     def stored(cls, job: Job) -> Plan:
         plan = cls(note_columns=job.records.get(NOTE_COLUMNS) or [])
-        for name in job.records.list(_PLAN):
-            plan._apply(job.records.get(f"{_PLAN}/{name}"))
+        for name in job.records.list(PLAN):
+            if name != f"{plan.records:06d}":
+                raise CorruptCheckpoint(f"Part {plan.records} of the plan of {job.url} is missing. {RESTORE_OR_REMOVE}")
+            plan._apply(job.records.get(f"{PLAN}/{name}"))
         return plan
 
-    def amendment(self, job: Job, items: Sequence[Item], size: int) -> Amendment:
-        """Returns the batches to withdraw and to add. Raises JobChanged if a row changed whose batch has not failed."""
-        changed = [batch for batch in self.batches.values() if any(_differs(old, items) for old in batch.items)]
-        if changed:
-            mendable = set(job.records.list(FAILURES)) - set(done_batches(job))
-            if refused := [batch for batch in changed if batch.stream not in mendable]:
-                raise JobChanged(_refusal(job.url, [old for batch in refused for old in batch.items], items))
-        withdrawn = {batch.number for batch in changed}
-        kept = (batch for batch in self.batches.values() if batch.number not in withdrawn)
-        planned = {item["index"] for batch in kept for item in batch.items}
-        added = into_batches((item for item in items if item["index"] not in planned), size, self.next_number)
-        return Amendment(withdrawn, added)
+    @property
+    def items(self) -> dict[str, Item]:
+        return {id_of(item): item for batch in self.batches.values() for item in batch.live}
 
-    def amended_batches(self, amendment: Amendment) -> list[Batch]:
-        return [
-            *(batch for batch in self.batches.values() if batch.number not in amendment.withdrawn),
-            *amendment.added,
-        ]
+    def amendment(self, job: Job, spec: GenerateJob, items: Sequence[Item]) -> Amendment:
+        """What makes the plan hold just these items. Raises JobChanged if `on_change` forbids it."""
+        wanted, amendment, begun = {id_of(item): item for item in items}, Amendment(), []
+        stale = {number: [old for old in batch.live if _differs(old, wanted)] for number, batch in self.batches.items()}
+        edited = [batch for batch in self.batches.values() if stale[batch.number] or batch.retired]
+        for batch, has_work in zip(edited, _have_work_to_keep(job, edited), strict=True):
+            begun += stale[batch.number] * has_work
+            if not has_work or len(stale[batch.number]) == len(batch.live):
+                amendment.withdrawn.append(batch.number)
+            elif stale[batch.number]:
+                amendment.retired.append((batch.number, list(map(id_of, stale[batch.number]))))
+        if begun and spec.on_change == "refuse":
+            raise JobChanged(_refusal(job.url, begun, wanted))
+        before, kept = self.items, self.after(amendment).items
+        for old in (old for each in stale.values() for old in each):
+            amendment.changes["changed" if id_of(old) in wanted else "dropped"].append(id_of(old))
+        amendment.changes["added"] = [name for name in wanted if name not in before]
+        new = [item for name, item in wanted.items() if name not in kept]
+        mixes = not self.records or MIXES_PICTURES in job.require().resolved
+        amendment.batches = into_batches(new, spec.batch_size, self.next_number, mixes)
+        return amendment
+
+    def after(self, amendment: Amendment) -> Plan:
+        plan = replace(self, batches=dict(self.batches), removed=dict(self.removed))
+        added = [batch.items for batch in amendment.batches]
+        plan._apply({"withdrawn": amendment.withdrawn, "retired": amendment.retired, "batches": added})
+        return plan
 
     def amend(self, job: Job, amendment: Amendment) -> bool:
         """Returns False if another run added a record first. A kill between two records leaves a valid plan."""
-        for number, batches in enumerate(_in_records(amendment.added)):
-            record = {"withdrawn": [] if number else sorted(amendment.withdrawn), "batches": batches}
-            if not job.records.create(f"{_PLAN}/{self.records:06d}", record):
+        for record in amendment.records():
+            if not job.records.create(f"{PLAN}/{self.records:06d}", record):
                 return False
             self._apply(record)
         return True
 
-    def _apply(self, record: dict[str, Any]) -> None:
+    def _apply(self, record: Mapping[str, Any]) -> None:
         for number in record["withdrawn"]:
-            del self.batches[number]
+            self.removed |= dict.fromkeys(map(id_of, self.batches.pop(number).live), self.records)
+        for number, names in record.get("retired", ()):
+            self.batches[number] = replace(batch := self.batches[number], retired=[*batch.retired, *names])
+            self.removed |= dict.fromkeys(names, self.records)
         for items in record["batches"]:
             self.batches[self.next_number] = Batch(self.next_number, items)
             self.next_number += 1
         self.records += 1
 
 
-@dataclass(frozen=True)
-class Amendment:
-    withdrawn: Collection[int]
-    added: list[Batch]
-
-    def __bool__(self) -> bool:
-        return bool(self.withdrawn or self.added)
+def goal_batches(plan: Plan, spec: GenerateJob) -> int:
+    """Scoring counts as one more, so that a job does not pass for finished before it."""
+    return len(plan.batches) + (spec.score is not None)
 
 
-def _in_records(batches: Iterable[Batch]) -> list[list[list[Item]]]:
-    records: list[list[list[Item]]] = [[]]
-    size = 0
-    for batch in batches:
-        if size > _RECORD_BYTES:
-            records.append([])
-            size = 0
-        records[-1].append(batch.items)
-        size += len(json.dumps(batch.items))
-    return records
+def in_parts(entries: Iterable[Any]) -> Iterator[list[Any]]:
+    """Each part is small enough for one record."""
+    part, size = [], 0
+    for entry in entries:
+        part.append(entry)
+        if (size := size + len(json.dumps(entry))) > _RECORD_BYTES:
+            yield part
+            part, size = [], 0
+    if part:
+        yield part
 
 
-def _differs(old: Item, items: Sequence[Item]) -> bool:
-    return old["index"] >= len(items) or old != items[old["index"]]
+def _have_work_to_keep(job: Job, batches: Sequence[Batch]) -> list[bool]:
+    """A batch that has failed has none: its rows are there to be corrected."""
+    if not batches:
+        return []
+    done, begun = done_batches(job), set(job.streams()) - set(job.records.list(FAILURES))
+    return [
+        batch.stream in done or (batch.stream in begun and bool(CheckpointStore(job, stream=batch.stream).history()))
+        for batch in batches
+    ]
 
 
-def _refusal(url: str, planned: list[Item], items: Sequence[Item]) -> str:
+def _differs(old: Item, wanted: Mapping[str, Item]) -> bool:
+    new = wanted.get(id_of(old))
+    return new is None or (old != new and bool(_differing_keys(old, new)))
+
+
+def _differing_keys(old: Item, new: Item) -> list[str]:
+    return [key for key in old | new if key not in ("index", "id") and old.get(key) != new.get(key)]
+
+
+def _refusal(url: str, begun: Sequence[Item], wanted: Mapping[str, Item]) -> str:
     def shown(item: Item, key: str) -> str:
         return json.dumps(item[key], ensure_ascii=False)[:200] if key in item else "not set"
 
-    changed = sorted((old for old in planned if _differs(old, items)), key=lambda old: old["index"])
-    still_there = [old for old in changed if old["index"] < len(items)]
-    lines = [
-        f"item {old['index']}, {key}: was {shown(old, key)}, now {shown(new, key)}"
-        for old in still_there
-        for new in [items[old["index"]]]
-        for key in {**old, **new}
-        if old.get(key) != new.get(key)
-    ]
-    if len(still_there) < len(changed):
-        lines.insert(0, f"count of items: was {changed[-1]['index'] + 1}, now {len(items)}")
+    lines = []
+    for old in sorted(begun, key=lambda old: old["index"]):
+        if (new := wanted.get(id_of(old))) is None:
+            lines.append(f"item {label_of(old)}: dropped")
+        else:
+            keys = _differing_keys(old, new)
+            lines += [f"item {label_of(old)}, {key}: was {shown(old, key)}, now {shown(new, key)}" for key in keys]
+    if cut := [old["index"] for old in begun if "id" not in old and id_of(old) not in wanted]:
+        lines.insert(0, f"count of items: was {max(cut) + 1}, now {len(wanted)}")
     advice = (
-        "Items can only be added at the end. Undo the change, give the job a new name, "
-        f"or remove the old one with `stepsafe rm {shlex.quote(url)}`."
+        "To make the changed items again and delete the dropped ones, set `on_change: update`. Or undo the change, "
+        f"give the job a new name, or remove the old one with `stepsafe rm {shlex.quote(url)}`."
     )
     return f"{url} was started with other items, and is untouched:{some_lines(lines)}\n{advice}"
-
-
-@dataclass(frozen=True)
-class Assignment:
-    batch: Batch
-    label: str
-    steps_asked: int
-    """Steps that this batch asks for."""
-    batches: int
-    steps_done: int
-    """Steps in the job's finished batches."""
-    steps_before: int
-    """Steps in the batches that had finished before this run began."""
-    steps_planned: int
-    """Steps that the remaining batches ask for."""
-    limits: Limits
-
-    def goal_if(self, steps_taken: int | None) -> int:
-        """Returns the job's total steps if every batch takes as many more or fewer than asked as this one does."""
-        return self.steps_before + round(self.steps_planned * (steps_taken or self.steps_asked) / self.steps_asked)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> Assignment:
-        return cls(**{**fields, "batch": Batch(**fields["batch"]), "limits": Limits(**fields["limits"])})

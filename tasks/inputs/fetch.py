@@ -29,14 +29,20 @@ _CHUNK_BYTES = 1 << 20
 def read_file(location: str, largest: int) -> bytes:
     """Returns the file's bytes. Stops reading, and refuses it, once there are more than `largest`."""
     data = bytearray()
-    with _explaining(location):
-        filesystem, path = _filesystem_of(location)
-        with filesystem.open(path) as file:
-            while len(data) <= largest and (chunk := file.read(_CHUNK_BYTES)):
-                data += chunk
+    with opened(location) as file:
+        while len(data) <= largest and (chunk := file.read(_CHUNK_BYTES)):
+            data += chunk
     if len(data) > largest:
         raise BadInput(f"{location} is larger than the {largest >> 20} MiB that such a file may be.")
     return bytes(data)
+
+
+@contextmanager
+def opened(location: str) -> Iterator[Any]:
+    with _explaining(location):
+        filesystem, path = _filesystem_of(location)
+        with filesystem.open(path) as file:
+            yield file
 
 
 def local_copy(location: str) -> str:

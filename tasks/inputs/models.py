@@ -15,6 +15,7 @@ from stepsafe.storage.errors import BadInput
 from stepsafe.tasks.inputs.fetch import local_copy
 
 CLASSIC_INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
+_PROBE_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -42,6 +43,21 @@ def find_model(model: str, revision: str | None = None, modular: bool = False) -
         f"{model} has no {CLASSIC_INDEX}, so it is not a diffusers pipeline. Name the folder that save_pretrained "
         "wrote, or load the model in a function of your own: pipeline: file.py:function."
     )
+
+
+def hub_serves(model: str, revision: str | None) -> bool:
+    """Whether `find_model` would find it at once. With no connection, that would first try again for a long while."""
+    for name in (CLASSIC_INDEX, MODULAR_INDEX):
+        try:
+            if not _is_cached(model, name, revision):
+                url = huggingface_hub.hf_hub_url(model, name, revision=revision)
+                huggingface_hub.get_hf_file_metadata(url, timeout=_PROBE_SECONDS)
+            return True
+        except hub_errors.RemoteEntryNotFoundError:
+            continue
+        except Exception:  # its HTTP client has errors of its own
+            break
+    return False
 
 
 def is_hub_id(text: str) -> bool:

@@ -26,8 +26,8 @@ Rows = Iterator[tuple[int, dict[str, Any]]]
 
 
 class LineProblem(Exception):
-    def __init__(self, line: int, text: str) -> None:
-        super().__init__(f"line {line}: {text}.")
+    def __init__(self, line: int, text: str, unit: str = "line") -> None:
+        super().__init__(f"{unit} {line}: {text}.")
 
 
 class Decoded(NamedTuple):
@@ -71,22 +71,57 @@ def filled_lines(text: str) -> Iterator[tuple[int, str]]:
     return ((number, line) for number, line in enumerate(io.StringIO(text), 1) if line.strip())
 
 
-def json_lines(text: str, example: str = '{"prompt": "..."}') -> Rows:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        if len(values := dict(pairs)) < len(pairs):
-            raise ValueError("a key is given twice")
-        return values
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(values := dict(pairs)) < len(pairs):
+        raise ValueError("a key is given twice")
+    return values
 
-    decoder = json.JSONDecoder(object_pairs_hook=without_repeats)
+
+_JSON = json.JSONDecoder(object_pairs_hook=_without_repeats)
+_BETWEEN_ENTRIES = re.compile(r"\s*(,|\]\s*\Z|)\s*")
+
+
+def json_lines(text: str, example: str = '{"prompt": "..."}') -> Rows:
+    advice = f"one {example} on each line"
     for number, line in filled_lines(text):
         try:
-            row = decoder.decode(line.strip())
+            row = _JSON.decode(line.strip())
         except (ValueError, RecursionError) as error:
-            why = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
-            raise LineProblem(number, f"not valid JSON ({why}). Write one {example} on each line") from None
-        if not isinstance(row, dict | str) or not row:
-            raise LineProblem(number, f"write one {example} on each line")
-        yield number, row if isinstance(row, dict) else {"prompt": row}
+            raise _not_json(number, error, advice) from None
+        yield number, _json_row(number, row, advice)
+
+
+def json_list(text: str) -> Rows:
+    """Entry by entry, so that each has its line. JSON lines are often saved as .json, and are read as such."""
+    if not (opening := re.match(r"\s*\[\s*", text)):
+        yield from json_lines(text)
+        return
+    advice, position, counted, line = 'a list such as ["a fox", {"prompt": "an owl"}]', opening.end(), 0, 1
+    while True:
+        line, counted = line + text.count("\n", counted, position), position
+        if text.startswith("]", position) and not text[position + 1 :].strip():
+            return
+        try:
+            row, end = _JSON.raw_decode(text, position)
+            if not (gap := _BETWEEN_ENTRIES.match(text, end)) or not gap[1]:
+                raise json.JSONDecodeError("Expecting a comma, or the end of the list", text, end)
+        except (ValueError, RecursionError) as error:
+            raise _not_json(getattr(error, "lineno", line), error, advice) from None
+        yield line, _json_row(line, row, advice)
+        if gap[1] != ",":
+            return
+        position = gap.end()
+
+
+def _not_json(line: int, error: Exception, advice: str) -> LineProblem:
+    why = "nested too deeply" if isinstance(error, RecursionError) else getattr(error, "msg", error)
+    return LineProblem(line, f"not valid JSON ({why}). Write {advice}")
+
+
+def _json_row(line: int, row: Any, advice: str) -> dict[str, Any]:
+    if not isinstance(row, dict | str) or not row:
+        raise LineProblem(line, f"write {advice}")
+    return row if isinstance(row, dict) else {"prompt": row}
 
 
 class Table(NamedTuple):

@@ -1,9 +1,11 @@
 """Load a user's function from `file.py:function` or `package.module:function`."""
 
+import ast
 import importlib
 import importlib.util
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,8 @@ from stepsafe.storage.errors import BadInput, suggestion
 
 DEPLOYED_CODE = "stepsafe-code-"
 """Starts the name of the temporary folder in which a deployed run has the user's files."""
+
+LARGEST_CODE = 16 << 20
 
 loaded_packages: set[str] = set()
 """Those that a function has been loaded from. They are the user's own, even if they are installed."""
@@ -47,6 +51,60 @@ def source_hash(function: Callable[..., Any]) -> str | None:
     return xxhash.xxh3_64_hexdigest(Path(file).read_bytes()) if file and Path(file).is_file() else None
 
 
+def sources_of(file: Path) -> dict[Path, bytes]:
+    """The file, and the modules beside it that it imports."""
+    sources: dict[Path, bytes] = {}
+    waiting, size = [file], 0
+    while waiting:
+        if (path := waiting.pop()) in sources:
+            continue
+        try:
+            if (size := size + path.stat().st_size) > LARGEST_CODE:
+                raise BadInput(
+                    f"{file} and the modules that it imports hold more than {LARGEST_CODE >> 20} MB. "
+                    "Install them on the workers, and name the function as package.module:function."
+                )
+            sources[path] = path.read_bytes()
+            tree = ast.parse(sources[path], path)
+        except OSError as error:
+            raise BadInput(f"{path} cannot be read: {error.strerror}.") from None
+        except SyntaxError as error:
+            raise BadInput(f"{path}, line {error.lineno}: {error.msg}.") from None
+        for name in _imported_packages(tree):
+            waiting += [*file.parent.glob(f"{name}.py"), *file.parent.glob(f"{name}/**/*.py")]
+    return sources
+
+
+def _imported_packages(tree: ast.AST) -> Iterator[str]:
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.partition(".")[0] for alias in node.names)
+        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
+            yield node.module.partition(".")[0]
+
+
+def code_hash(reference: str) -> str:
+    """Changes when the function's file does, or a module that it imports from beside it. Runs none of a file."""
+    source, name = split_reference(reference)
+    if source.endswith(".py"):
+        sources = sources_of(file := existing_file(source))
+        if not re.search(rb"\b%b\b|import \*" % name.encode(), sources[file]):
+            raise BadInput(f'{source} has no function "{name}".')
+        code = [sources[path] for path in sorted(sources)]
+    else:
+        try:
+            code = [Path(importlib.util.find_spec(source).origin).read_bytes()]  # type: ignore[union-attr, arg-type]
+        except (ImportError, AttributeError, TypeError, OSError):
+            raise _no_module(source) from None
+    return xxhash.xxh3_64_hexdigest(b"\0".join([name.encode(), *code]))
+
+
+def _no_module(name: str) -> BadInput:
+    return BadInput(
+        f'There is no module "{name}" where this job runs. Install it there, or name a file: file.py:function.'
+    )
+
+
 def _import_module(name: str) -> ModuleType:
     loaded_packages.update({name.partition(".")[0]} - {"stepsafe"})
     try:
@@ -54,9 +112,7 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        raise BadInput(
-            f'There is no module "{name}" where this job runs. Install it there, or name a file: file.py:function.'
-        ) from None
+        raise _no_module(name) from None
 
 
 def existing_file(name: str) -> Path:

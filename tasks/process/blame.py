@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import re
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from stepsafe.storage.errors import JobFailed
 from stepsafe.tasks.agent.ownership import is_own, package_at
 from stepsafe.tasks.inputs.user_code import DEPLOYED_CODE, loaded_packages
 
 _OURS = tuple(str(Path(__file__).parents[2] / folder) + "/" for folder in ("tasks", "storage", "flows"))
 _DEPLOYED_FOLDER = re.compile(rf"[^\s\"']*/{DEPLOYED_CODE}\w+/\w+/")
+
+_BAD_VALUES = (ValueError, TypeError, LookupError, AssertionError, ArithmeticError)
+_BAD_CODE = (AttributeError, NameError, ImportError, NotImplementedError)
 
 
 def is_users(file: str) -> bool:
@@ -22,6 +28,15 @@ def place_of(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     blamed = [frame for frame in frames if is_users(frame.filename)][-1:] or frames[-1:]
     return "".join(_as_deployed(f" (at {frame.filename}:{frame.lineno} in {frame.name})") for frame in blamed)
+
+
+@contextmanager
+def explaining_bad_items(opening: str = "") -> Iterator[None]:
+    """Turn the errors that a retry would only repeat into JobFailed."""
+    try:
+        yield
+    except (*_BAD_VALUES, *_BAD_CODE) as error:
+        raise JobFailed(f"{opening}{type(error).__name__}: {str(error)[:500]}{place_of(error)}") from error
 
 
 def traceback_of(error: BaseException) -> str:

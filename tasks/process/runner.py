@@ -63,6 +63,8 @@ class Outcome:
     outputs_url: str
     message: str
     pictures: Sequence[str] = ()
+    means: Sequence[Sequence[str]] = ()
+    """A table of its scores, heading first."""
 
 
 class _PassingOn(AsSigterm):
@@ -168,6 +170,11 @@ class Runner(ABC):
                 raise
         return [future.result() for future in futures]
 
+    def end_children(self) -> None:
+        """Free their memory. A later call starts a new one."""
+        for supervisor in list(self._supervisors.values()):
+            supervisor.close()
+
     def stop(self) -> None:
         with self._lock:
             self.stopping.set()
@@ -177,7 +184,7 @@ class Runner(ABC):
     def advanced(self, job: Job, stream: str | None, *, first_look_only: bool = False) -> bool:
         """Whether the job, or its one stream, has committed steps since the last look. Each look costs a listing."""
         key = job.url, stream
-        if first_look_only and key in self._committed:
+        if first_look_only and (stream or key in self._committed):  # for each batch, that would be one request more
             return False
         try:
             steps = committed_steps(job) if stream is None else newest_step(job, stream)
@@ -185,7 +192,7 @@ class Runner(ABC):
             if not error.retryable:
                 raise
             return False
-        before, self._committed[key] = self._committed.get(key, steps), steps
+        before, self._committed[key] = self._committed.get(key, 0 if stream else steps), steps
         return steps > before
 
 

@@ -176,9 +176,8 @@ class Recording:
         if self._unreported:
             self._unreported = False
             capture = functools.partial(self._capture, step, latents, inexact)
-            self._journal.checkpointer.step_done(
-                step, capture, wanted=self._is_last, beside=self._journal.state_in_flight
-            )
+            wanted = self._is_last and not self._journal.is_empty
+            self._journal.checkpointer.step_done(step, capture, wanted=wanted, beside=self._journal.state_in_flight)
 
     def save(self, step: int, latents: Latents, inexact: bool) -> None:
         """Save the whole steps that are not stored yet."""
@@ -186,11 +185,10 @@ class Recording:
         if self._unsaved and not self._model_state_is_stale:
             self._journal.checkpointer.save_now(step, functools.partial(self._capture, step, latents, inexact))
 
-    def finish(
-        self, step: int, latents: Latents, inexact: bool, notes: Mapping[str, Any], views: Mapping[str, bytes]
-    ) -> None:
+    def finish(self, step: int, latents: Latents, inexact: bool, notes: Mapping[str, Any], replayable: bool) -> None:
         self._unsaved += self._in_step
-        self._journal.finish(step, self._take_state(latents), {**self._notes(inexact), **notes}, views)
+        state = self._take_state(latents) if replayable else {**latents, "calls": []}
+        self._journal.finish(step, state, {**self._notes(inexact), **notes})
 
     def _capture(self, step: int, latents: Latents, inexact: bool) -> Captured:
         return self._journal.capture(step, self._take_state(latents), self._notes(inexact), self._model_state)

@@ -12,11 +12,11 @@ from collections import deque
 from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 from stepsafe.storage.checkpointer import Checkpointer
 from stepsafe.storage.collector import drop_unpinned
+from stepsafe.storage.committer import Claim
 from stepsafe.storage.errors import CorruptCheckpoint
 from stepsafe.storage.format.history import CheckpointId
 from stepsafe.storage.status import SIDE_STREAM_SUFFIX
@@ -53,11 +53,11 @@ class Journal:
 
     @classmethod
     @contextmanager
-    def claim(cls, checkpointer: Checkpointer) -> Iterator[Journal]:
+    def claim(cls, checkpointer: Checkpointer, taken: Claim | None = None) -> Iterator[Journal]:
         """Claim the stream and open its journal. The claim cannot wait for replay, which runs on into new steps."""
         try:
             with ExitStack() as closing:
-                checkpointer.claim()
+                checkpointer.claim(taken)
                 yield (journal := cls(checkpointer, closing))
         except BaseException as error:
             checkpointer.close(finished=False, error=error)
@@ -137,12 +137,12 @@ class Journal:
         if self.writable:
             self.checkpointer.flush()
 
-    def finish(self, step: int, state: Any, notes: Mapping[str, Any], views: Mapping[str, bytes]) -> None:
+    def finish(self, step: int, state: Any, notes: Mapping[str, Any]) -> None:
         """Commit the final checkpoint, durably. No live step can follow, so the models' state is deleted."""
-        self.checkpointer.save_now(step, lambda: replace(self.capture(step, state, notes), views=views), final=True)
+        self.checkpointer.save_now(step, lambda: self.capture(step, state, notes), final=True)
         self.wait()
         self.finished = True
-        if self._states.history():
+        if self._state_writer or (not self.checkpointer.writer.claim.is_of_new_stream and self._states.history()):
             writer = self._writer_of_states()
             writer.save(step, {})
             writer.forget_earlier()

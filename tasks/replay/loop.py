@@ -29,6 +29,8 @@ logger = logging.getLogger(__name__)
 
 _MOST_CALLS_IN_A_STEP = 32
 
+Arguments = tuple[Sequence[Any], Mapping[str, Any]]
+
 
 class Listener(Protocol):
     def denoiser_called(self, name: str, run: Callable[..., Any], args: Any, kwargs: Any) -> Any: ...
@@ -151,16 +153,20 @@ class Loop:
 
     def run(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         """Returns the pipeline's output. After an error, models and generators are as they were before."""
+        return self.run_each([(args, kwargs)])[0]
+
+    def run_each(self, calls: Sequence[Arguments]) -> list[Any]:
+        """Like `run`, for several calls of the pipeline that share the journal."""
         while True:
             try:
-                return self._run_once(args, kwargs)
+                return self._run_once(calls)
             except JournalCut:
                 if not self.journal.writable:
                     raise
 
-    def finish(self, notes: Mapping[str, Any] | None = None, views: Mapping[str, bytes] | None = None) -> None:
-        """Commit the journal's final checkpoint, and wait until it is durable."""
-        self._recording.finish(self.step, self._latents, self.inexact, notes or {}, views or {})
+    def finish(self, notes: Mapping[str, Any] | None = None, replayable: bool = True) -> None:
+        """Commit the journal's final checkpoint, and wait until it is durable. It always holds the latents."""
+        self._recording.finish(self.step, self._latents, self.inexact, notes or {}, replayable)
 
     def forget_model_state(self) -> None:
         """Put the models' attributes back as they were when the loop began."""
@@ -171,12 +177,12 @@ class Loop:
     def inexact(self) -> bool:
         return self._playback.inexact
 
-    def _run_once(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        self._begin(find(torch.Generator, [args, kwargs]))
+    def _run_once(self, calls: Sequence[Arguments]) -> list[Any]:
+        self._begin(find(torch.Generator, calls))
         generator_states = [generator.get_state() for generator in self._generators]
         try:
             with closing(self._playback), intercepted(self._parts, self):
-                output = self._call_pipeline(args, kwargs)
+                outputs = [self._call_pipeline(*each) for each in calls]
                 self._playback.check_used_up(self.step)
                 self._overflow.finish(self.step, self._latents)
         except BaseException as error:
@@ -190,10 +196,10 @@ class Loop:
             if isinstance(error, _Exit):
                 raise error.error from error.error.__cause__
             raise
-        self._save()
+        self._save_unless_brief()
         if self.step == 0:
             self._warn_of_no_steps()
-        return output
+        return outputs
 
     def _call_pipeline(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
@@ -322,7 +328,7 @@ class Loop:
     def decoding(self) -> None:
         """Decoding is where memory runs out, so everything before it has to be durable."""
         try:
-            self._save()
+            self._save_unless_brief()
             self.journal.wait()
         except StepsafeError as error:
             raise _Exit(error) from None
@@ -335,6 +341,12 @@ class Loop:
 
     def _save(self) -> None:
         self._recording.save(self.step, self._latents, self.inexact)
+
+    def _save_unless_brief(self) -> None:
+        """A loop that has ended within its first save interval is cheaper to do again than to save."""
+        self._report_step()
+        if not self.journal.is_empty:
+            self._save()
 
     def _warn_of_no_steps(self) -> None:
         if not self._warned:

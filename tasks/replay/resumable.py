@@ -1,12 +1,14 @@
-"""Make one call of a diffusers pipeline survive its process."""
+"""Make calls of a diffusers pipeline survive their process."""
 
 from __future__ import annotations
 
 import inspect
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -15,9 +17,12 @@ import torch
 from stepsafe.storage.attempts import Attempt, set_goal
 from stepsafe.storage.cadence import Cadence
 from stepsafe.storage.checkpointer import Checkpointer
-from stepsafe.storage.errors import BadInput
+from stepsafe.storage.errors import BadInput, Interrupted, Paused
+from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import Job
+from stepsafe.storage.status import mark_done, step_streams
 from stepsafe.storage.store import CheckpointStore
+from stepsafe.storage.stream import MAIN
 from stepsafe.tasks.media import Overflow
 from stepsafe.tasks.options import Liveness
 from stepsafe.tasks.process.unsupervised import patience_for
@@ -37,6 +42,7 @@ def resumable(
     pipeline: Any,
     url: str,
     *,
+    many: bool = False,
     max_steps: int | None = None,
     every_steps: int | None = None,
     denoisers: Sequence[str] = (),
@@ -49,9 +55,11 @@ def resumable(
 
     The output is the plain call's, bit for bit. A finished call, repeated, does no denoising; one with other
     arguments or another model raises `JobChanged`. Text encoding, decoding and callbacks run again each time.
+    With `many`, the URL holds any number of calls, which are told apart by their arguments.
 
     The newest step is saved whenever the last save has landed. With `every_steps`, steps wait for the store instead.
-    `max_steps` raises `Paused` after that many new steps, as SIGTERM and Ctrl-C do after the current one.
+    `max_steps` raises `Paused` after that many new steps, as SIGTERM and Ctrl-C do after the current one. That
+    of Ctrl-C is also a KeyboardInterrupt, which `except Exception` does not catch.
     `denoisers` names components that run at every step but are not called unet, transformer, controlnet, prior or
     decoder. While the store is down the steps go on, and after `store_patience` it raises `StoreUnavailable`.
     """
@@ -63,40 +71,76 @@ def resumable(
     job = Job(url, storage_options=storage_options)
     liveness = validate(LivenessSpec, {"store_patience": store_patience}).options()
 
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with patience_for(job, liveness):
-            return run(args, kwargs)
+    return _Resumable(pipeline, job, many, max_steps, every_steps, others, liveness).__call__
 
-    def run(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        parts = Parts.of(pipeline, others)
-        job.identify("call", {"pipeline": fingerprint(pipeline), "arguments": _arguments(pipeline, args, kwargs)})
-        history = CheckpointStore(job).history()
+
+@dataclass
+class _Resumable:
+    pipeline: Any
+    job: Job
+    many: bool
+    max_steps: int | None
+    every_steps: int | None
+    denoisers: Sequence[str]
+    liveness: Liveness
+    _steps_made: int = 0
+    _calls_made: Counter[str] = field(default_factory=Counter)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        arguments = _arguments(self.pipeline, args, kwargs)
+        key, stream = json_digest(arguments), MAIN
+        if self.many:
+            # With no generator, the same arguments give another output each time, so such calls are counted.
+            stream = f"call-{key}-{0 if find(torch.Generator, [args, kwargs]) else self._calls_made[key]}"
+        stop = Stopper(Limits(self.max_steps and self.max_steps - self._steps_made * self.many))
+        try:
+            with patience_for(self.job, self.liveness):
+                defining = {"many": True} if self.many else {"arguments": arguments}
+                self.job.identify("call", {"pipeline": fingerprint(self.pipeline), **defining})
+                output = self._run(stream, stop, args, kwargs)
+        except Paused as pause:
+            self._steps_made = 0
+            if stop.was_ctrl_c:
+                raise Interrupted(str(pause), pause.completed_steps, "signal") from None
+            raise
+        self._calls_made[key] += 1
+        return output
+
+    def _run(self, stream: str, stop: Stopper, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        job, parts = self.job, Parts.of(self.pipeline, self.denoisers)
+        history = CheckpointStore(job, stream=stream).history()
         if history and history[-1].final:
             with suppress(JournalCut):  # damaged, so there is work to do after all
                 quiet = Controls(on_step=lambda _: None, on_resume=lambda _: None, on_overflow=partial(_warn, job))
-                return Loop(pipeline, parts, Journal(Checkpointer(job)), quiet).run(args, kwargs)
-        stop, attempt = Stopper(Limits(max_steps)), partial(Attempt.begin, job)
-        cadence = Cadence(every_steps) if every_steps else Cadence.whenever_free()
-        with Journal.claim(Checkpointer(job, cadence=cadence, stop=stop, attempt=attempt)) as journal:
-            with _controls(job) as controls:
-                loop = Loop(pipeline, parts, journal, controls)
+                output = Loop(self.pipeline, parts, Journal(Checkpointer(job, stream)), quiet).run(args, kwargs)
+                if self.many:
+                    mark_done(job, stream, history[-1].step, [])  # in case its process died just before that
+                return output
+        cadence = Cadence(self.every_steps) if self.every_steps else Cadence.whenever_free()
+        checkpointer = Checkpointer(job, stream, cadence=cadence, stop=stop, attempt=partial(Attempt.begin, job))
+        with Journal.claim(checkpointer) as journal:
+            if self.many:
+                set_goal(job, None, batches=len(step_streams(job)))
+            with _controls(job, has_goal=not self.many) as controls:
+                loop = Loop(self.pipeline, parts, journal, controls)
                 output = loop.run(args, kwargs)
             loop.finish()
-            if loop.total != loop.step:
+            if self.many:
+                mark_done(job, stream, loop.step, [])
+            elif loop.total != loop.step:
                 set_goal(job, loop.step)
+        self._steps_made += checkpointer.new_steps
         return output
-
-    return call
 
 
 @contextmanager
-def _controls(job: Job) -> Iterator[Controls]:
+def _controls(job: Job, has_goal: bool) -> Iterator[Controls]:
     """The job's length is known only once it steps. It is recorded on a thread, so that no step waits for that."""
     goal, writes = None, list[Future[None]]()
 
     def on_step(loop: Loop) -> None:
         nonlocal goal
-        if loop.total is not None and loop.total != goal:
+        if has_goal and loop.total is not None and loop.total != goal:
             goal = loop.total
             writes.append(recorder.submit(set_goal, job, goal))
         report(Progress(loop.step, loop.total, last=loop.step == loop.total))

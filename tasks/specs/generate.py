@@ -26,13 +26,25 @@ from stepsafe.tasks.specs.base import (
     job_folder,
     resolve_location,
 )
+from stepsafe.tasks.specs.grid import WEIGHTS, Cell, clean_grid
+from stepsafe.tasks.specs.ids import Ids
 from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row, with_inputs_located
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
-# These are not compared with the stored job's settings. vae_tiling, count and prompts have checks of their own.
+# These are not compared with the stored job's settings. vae_tiling and the items have checks of their own.
 _NOT_DEFINING = {"kind", "name", "store", "retries", "budget", "checkpoint", "resources", "keep_steps"}
 _NOT_DEFINING |= set(LivenessSpec.model_fields)
-_NOT_DEFINING |= {"on_new_device", "denoisers", "vae_tiling", "count", "prompts"}
+_NOT_DEFINING |= {
+    "on_new_device",
+    "denoisers",
+    "vae_tiling",
+    "count",
+    "prompts",
+    "repeat",
+    "grid",
+    "score",
+    "on_change",
+}
 
 
 @functools.cache
@@ -66,6 +78,10 @@ def _dtype(value: Any) -> Any:
 def _pipeline(text: str, info: ValidationInfo) -> str:
     if ":" not in text and not text.strip().endswith(".py"):
         return check_class_name(text, "Pipeline")
+    return _function(text, info)
+
+
+def _function(text: str, info: ValidationInfo) -> str:
     try:
         split_reference(text.strip())
     except BadInput as error:
@@ -89,10 +105,35 @@ Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is
 
 
 class Lora(Spec):
-    source: Source = Field(description="A hub id, a folder, a file or a URL.")
+    source: Source = Field(description="A hub id, a folder, a file, a URL, or a training job (JOB or JOB@STEP).")
     weight_name: str | None = Field(None, description="The file to load, where the source holds several.")
     revision: str | None = Field(None, description="The branch, tag or commit of a hub id.")
     scale: float = Field(1.0, description="How strongly it applies.")
+
+
+def _loras(value: Any) -> list[Any]:
+    return [{"source": each} if isinstance(each, str) else each for each in as_list(value)]
+
+
+def _weights(name: str, value: Any, info: ValidationInfo) -> Any:
+    """A grid's value for `model` or `lora`, in its shortest spelling."""
+    if name == "model":
+        if not isinstance(value, str):
+            raise ValueError("each model is a hub id, a folder, a URL or a training job")
+        return resolve_location(value, info)
+    loras = [
+        Lora.model_validate(each, context=info.context).model_dump(exclude_defaults=True) for each in _loras(value)
+    ]
+    short = [lora["source"] if len(lora) == 1 else lora for lora in loras]
+    return short[0] if len(short) == 1 else short or None
+
+
+class Output(Spec):
+    format: Annotated[
+        Literal["png", "jpeg", "webp"],
+        BeforeValidator(lambda name: "jpeg" if as_keyword(name) == "jpg" else as_keyword(name)),
+    ] = Field(default="png", description="png, jpeg or webp.")
+    quality: int = Field(default=90, ge=1, le=100, description="For jpeg and webp, from 1 to 100.")
 
 
 class Quantization(Spec):
@@ -142,7 +183,18 @@ class GenerateJob(JobSpec):
     seed: int = Field(0, ge=0, le=LARGEST_SEED, description="Item i uses seed + i, unless its row gives a seed.")
     count: int | None = Field(None, gt=0, le=MOST_ITEMS, description="How many items to make, without prompts.")
     prompts: list[str | dict[str, Any]] | str | None = Field(
-        None, description="A list of prompts or rows, or a .txt, .csv, .tsv or .jsonl file."
+        None, description="A list of prompts or rows, or a .txt, .csv, .tsv, .json, .jsonl or .parquet file."
+    )
+    repeat: int = Field(1, gt=0, le=MOST_ITEMS, description="Items for each row, with different seeds.")
+    grid: dict[str, list[Any]] = Field(
+        default_factory=dict, description="Make each row with each combination: {guidance_scale: [3, 7], lora: [...]}."
+    )
+    output: Output = Field(default_factory=Output, description="How pictures are saved.")
+    score: Annotated[str, AfterValidator(_function)] | None = Field(
+        None, description="file.py:function. It gets each output and its row, and returns {name: number}."
+    )
+    on_change: Annotated[Literal["refuse", "update"], BeforeValidator(as_keyword)] = Field(
+        "refuse", description="For rows that were changed or dropped after they began: refuse, or update the outputs."
     )
     batch_size: int = Field(1, gt=0, description="Items in one pipeline call. It changes low bits, so it is fixed.")
     arguments: Options = Field(
@@ -166,7 +218,17 @@ class GenerateJob(JobSpec):
     @field_validator("lora", mode="before")
     @classmethod
     def _lora_shorthand(cls, value: Any) -> Any:
-        return [{"source": each} if isinstance(each, str) else each for each in as_list(value)]
+        return _loras(value)
+
+    @field_validator("output", mode="before")
+    @classmethod
+    def _output_shorthand(cls, value: Any) -> Any:
+        return {"format": value} if isinstance(value, str) else value
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _check_grid(cls, value: Any, info: ValidationInfo) -> Any:
+        return clean_grid(value, job_folder(info), functools.partial(_weights, info=info))
 
     @field_validator("arguments")
     @classmethod
@@ -177,12 +239,22 @@ class GenerateJob(JobSpec):
     @classmethod
     def _check_prompts(cls, value: Any, info: ValidationInfo) -> Any:
         if isinstance(value, str):
-            if not re.search(r"\.(txt|csv|tsv|jsonl|ndjson)$", value.strip(), re.IGNORECASE):
-                raise ValueError("name a .txt, .csv, .tsv or .jsonl file, or give a list: [a fox in snow]")
+            if not re.search(r"\.(txt|csv|tsv|json|jsonl|ndjson|parquet)$", value.strip(), re.IGNORECASE):
+                raise ValueError(
+                    "name a .txt, .csv, .tsv, .json, .jsonl or .parquet file, or give a list: [a fox in snow]"
+                )
             return absolute_location(value, job_folder(info))
         if value is not None and not (isinstance(value, list) and value):
             raise ValueError("give a list with at least one prompt, or the name of a file")
-        return value and [_inline_row(number, row, job_folder(info)) for number, row in enumerate(value, 1)]
+        ids = Ids("entry")
+        return value and [_inline_row(number, row, job_folder(info), ids) for number, row in enumerate(value, 1)]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _first_model_of_the_grid(cls, fields: Any) -> Any:
+        grid = fields.get("grid") if isinstance(fields, dict) else None
+        models = as_list(grid.get("model")) if isinstance(grid, dict) else []
+        return {**fields, "model": models[0]} if models and not fields.get("model") else fields
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -199,15 +271,32 @@ class GenerateJob(JobSpec):
         """The user's function, if one builds the pipeline."""
         return self.pipeline if self.pipeline and ":" in self.pipeline else None
 
+    @property
+    def every_lora(self) -> list[Lora]:
+        """The job's, and those of its grid."""
+        return self.with_weights_of(
+            {"lora": [each for value in self.grid.get("lora", ()) for each in as_list(value)]}
+        ).lora
+
+    def with_weights_of(self, cell: Cell) -> Self:
+        """The job that loads what this cell of its grid needs. A cell's LoRAs come on top of the job's."""
+        model, loras = map(cell.get, WEIGHTS)
+        added = [Lora.model_construct(**each) for each in _loras(loras)]
+        return self.model_copy(update={"model": model or self.model, "lora": [*self.lora, *added]})
+
     def definition(self) -> dict[str, Any]:
         """Leaves out the items, and the folder of the builder's file, since a worker has its copy in another."""
-        defining = self.model_dump(mode="json", exclude=_NOT_DEFINING)
+        # Release 0.1 had no `output`.
+        defining = self.model_dump(
+            mode="json", exclude=_NOT_DEFINING | ({"output"} if self.output.format == "png" else set())
+        )
         return {**defining, "pipeline": self.pipeline and os.path.basename(self.pipeline)}
 
 
-def _inline_row(number: int, row: Any, folder: str) -> Any:
+def _inline_row(number: int, row: Any, folder: str, ids: Ids) -> Any:
     try:
         cleaned = clean_row(row if isinstance(row, dict) else {"prompt": row}, folder)
+        ids.add(cleaned, number)
     except ValueError as error:
         raise ValueError(f"entry {number}: {error}") from None
     return cleaned["prompt"] if list(cleaned) == ["prompt"] else cleaned

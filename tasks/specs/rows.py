@@ -12,21 +12,25 @@ from collections.abc import Callable, Collection, Mapping
 from itertools import islice
 from typing import Any
 
+from stepsafe.storage.backends.files import say_once
 from stepsafe.storage.errors import BadInput, some
 from stepsafe.tasks.inputs.fetch import read_file, refuse_credentials
+from stepsafe.tasks.inputs.parquet import parquet_rows
 from stepsafe.tasks.inputs.text import (
     LineProblem,
     Rows,
     decode,
     filled_lines,
     json_lines,
+    json_list,
     read_table,
     warn_unless_unicode,
 )
 from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN, absolute_location
+from stepsafe.tasks.specs.ids import Ids, clean_id
 from stepsafe.tasks.specs.prompt_lines import parse_line
 
-_ONE_OUTPUT_EACH = "each item makes one output. Repeat the prompt, or raise count"
+_ONE_OUTPUT_EACH = "each item makes one output. Use repeat, or raise count"
 _RESERVED = {
     "generator": "the job makes one for each item, from its seed",
     "seed": "write seed at the top of the job file",
@@ -35,9 +39,11 @@ _RESERVED = {
     "num_images_per_prompt": _ONE_OUTPUT_EACH,
     "num_videos_per_prompt": _ONE_OUTPUT_EACH,
     "num_waveforms_per_prompt": _ONE_OUTPUT_EACH,
-    **dict.fromkeys(["output", "output_type", "return_dict"], "the job writes PNG, mp4 or wav files"),
+    **dict.fromkeys(["output", "output_type", "return_dict"], "the job writes the files. See the key `output`"),
 }
 
+NOTE = "#"
+"""Starts the name of a column that only describes its row."""
 MOST_ITEMS = 1_000_000
 LONGEST_TEXT = 100_000
 MAX_DEPTH = 8
@@ -57,15 +63,18 @@ LARGEST_FILE = 256 << 20
 _CODE_FENCE = re.compile(r"\A\s*?```\w*(?=\n)|(?<=\n)```\s*\Z")  # around text copied from a chat
 
 
+@functools.cache
 def is_text(name: str) -> bool:
     """Whether the argument is a prompt of some kind. Pipelines take one of those for each item of a batch."""
     return re.fullmatch(r"(negative_)?prompt(_\d)?", name) is not None
 
 
+@functools.cache
 def is_number(name: str) -> bool:
     return re.search(r"(^|_)((re)?scale(_\d)?|strength|height|width|eta|fps|rate|length)$|^num_", name) is not None
 
 
+@functools.cache
 def is_input_file(name: str) -> bool:
     return re.search(r"(^|_)(image|images|mask|video)$", name) is not None
 
@@ -77,7 +86,8 @@ def with_inputs_located(arguments: Mapping[str, Any], folder: str) -> dict[str, 
     for name, value in arguments.items():
         if name in ("prompt", "negative_prompt") and not isinstance(value, str | None):
             raise ValueError(f"{name} must be one text here. Give each item its own under prompts")
-    return {name: _located(value, folder) if is_input_file(name) else value for name, value in arguments.items()}
+    is_file = {name for name in arguments if is_input_file(name) and not name.startswith(NOTE)}
+    return {name: _located(value, folder) if name in is_file else value for name, value in arguments.items()}
 
 
 def _located(value: Any, folder: str) -> Any:
@@ -91,11 +101,11 @@ def _located(value: Any, folder: str) -> Any:
 
 
 @functools.lru_cache(maxsize=1024)
-def column_name(heading: str) -> str | None:
-    """Returns negative_prompt for "Negative Prompt", and so on. None for a heading that starts with "#"."""
+def column_name(heading: str) -> str:
+    """Returns negative_prompt for "Negative Prompt", and so on. A note keeps its mark."""
     heading = unicodedata.normalize("NFKC", heading).strip()
-    if heading.startswith("#"):
-        return None
+    if heading.startswith(NOTE):
+        return NOTE + column_name(heading.lstrip("# "))
     if re.fullmatch(r"[A-Z]?[a-z]+([A-Z][a-z]+)+", heading):
         heading = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", heading)
     name = "_".join(re.findall(r"[^\W_]+", heading.lower()))
@@ -103,11 +113,12 @@ def column_name(heading: str) -> str | None:
 
 
 def clean_row(row: Mapping[str, Any], folder: str) -> dict[str, Any]:
-    """Keys are prompt, negative_prompt, seed, steps and the pipeline's arguments. Empty values are left out."""
+    """Keys are id, prompt, negative_prompt, seed, steps, arguments and notes. Empty values are left out."""
     cleaned: dict[str, Any] = {}
     seen = set()
     for heading, value in row.items():
-        if (name := column_name(heading)) is None:
+        if (name := column_name(heading)).startswith(NOTE):
+            cleaned |= _note(name, value)
             continue
         if not re.fullmatch(r"\w{1,100}", name) or re.search(r"\w( \w+){4}", heading):
             raise ValueError(f'"{heading[:60]}" cannot name an argument. Put a prompt that holds ": " in quotes')
@@ -124,11 +135,23 @@ def clean_row(row: Mapping[str, Any], folder: str) -> dict[str, Any]:
     return {**own, **with_inputs_located(cleaned, folder)} if cleaned else own
 
 
+def _note(name: str, value: Any) -> dict[str, Any]:
+    value = value.strip() if isinstance(value, str) else value
+    is_empty = value is None or value == "" or (isinstance(value, float) and not math.isfinite(value))
+    try:
+        return {} if is_empty or name == NOTE else {name: _checked(value, 0)}
+    except ValueError as error:  # release 0.1 did not look at notes, so they must not stop a job
+        say_once(f"Some notes under {name} are left out of the index: {error}.")
+        return {}
+
+
 def _cleaned(name: str, value: Any) -> Any:
     if isinstance(value, str):
         value = value.strip()
     if value is None or value == "":
         return None
+    if name == "id":
+        return clean_id(value)
     if name in ("seed", "steps"):
         return _whole_number(name, value)
     if is_text(name) and not isinstance(value, str):
@@ -171,8 +194,10 @@ def _whole_number(name: str, value: Any) -> int:
 def cell_value(name: str, text: str, delimiter: str) -> Any:
     """Returns a table's cell as a number, boolean, list or mapping if it looks like one, and otherwise as text."""
     text = text.strip()
-    if is_text(name) or name in ("seed", "steps"):
+    if is_text(name) or name in ("id", "seed", "steps"):
         return text
+    if name.startswith(NOTE):  # only what would be written back the same, so that 007 stays text
+        return json.loads(text) if re.fullmatch(r"-?(0|[1-9][0-9]{0,14})(\.[0-9]{0,8}[1-9])?", text) else text
     if text.startswith(("[", "{")):
         try:
             return json.loads(text)
@@ -198,35 +223,51 @@ def cell_value(name: str, text: str, delimiter: str) -> Any:
 def read_prompts(
     location: str, notes: Collection[str] = (), is_planned: Callable[[int, str], bool] = lambda _index, _prompt: False
 ) -> list[dict[str, Any]]:
-    """Returns the file's rows as `clean_row` leaves them, without the columns in `notes`.
+    """Returns the file's rows as `clean_row` leaves them. The columns in `notes` are marked as such.
 
     Release 0.1 took each line of a .txt for a prompt. A line that `is_planned` whole, at its index, stays one.
     """
-    data = read_file(location, LARGEST_FILE)
-    suffix = location.rpartition(".")[2].lower()
-    lines = functools.partial(_lines, location=location, is_planned=is_planned)
-    parsers: dict[str, Callable[[str], Rows]] = {"txt": lines, "csv": _table, "tsv": _table}
-    parse = parsers.get(suffix, json_lines)
-    folder = location.rpartition("/")[0] or "/"
+
+    @functools.cache
+    def marked(heading: str) -> str:
+        return NOTE + heading if column_name(heading) in notes else heading
+
+    folder, unit = location.rpartition("/")[0] or "/", "row" if location.lower().endswith(".parquet") else "line"
     rows: list[dict[str, Any]] = []
+    ids = Ids(unit)
     try:
-        text, encoding = decode(data)
-        warn_unless_unicode({location: encoding})
-        for line, row in parse(_CODE_FENCE.sub("", text)):
+        for line, row in _parsed(location, marked, is_planned):
             try:
                 if len(rows) == MOST_ITEMS:
                     raise ValueError(f"a job may have {MOST_ITEMS:,} items. Split the file")
-                rows.append(clean_row({key: row[key] for key in row if column_name(key) not in notes}, folder))
+                rows.append(clean_row({marked(key): value for key, value in row.items()}, folder))
+                ids.add(rows[-1], line)
+                if ("prompt" in rows[-1]) != ("prompt" in rows[0]):
+                    which = "a prompt, unlike" if "prompt" in rows[-1] else "no prompt, unlike"
+                    raise ValueError(f"this row has {which} the first. Give one in every row")
             except ValueError as error:
-                raise LineProblem(line, str(error)) from None
-            if ("prompt" in rows[-1]) != ("prompt" in rows[0]):
-                which = "a prompt, unlike" if "prompt" in rows[-1] else "no prompt, unlike"
-                raise LineProblem(line, f"this row has {which} the first. Give one in every row")
+                raise LineProblem(line, str(error), unit) from None
     except LineProblem as problem:
         raise BadInput(f"{location}, {problem}") from None
     if not rows:
         raise BadInput(f"{location} holds no prompts. Write one on each line.")
     return rows
+
+
+def _parsed(location: str, marked: Callable[[str], str], is_planned: Callable[[int, str], bool]) -> Rows:
+    def is_needed(heading: str) -> bool:
+        name = column_name(heading)
+        return not name.startswith(NOTE) and (name == "id" or is_text(name) or is_input_file(name))
+
+    data, suffix = read_file(location, LARGEST_FILE), location.rpartition(".")[2].lower()
+    if suffix == "parquet":
+        return parquet_rows(data, location, is_needed)
+    text, encoding = decode(data)
+    warn_unless_unicode({location: encoding})
+    text = _CODE_FENCE.sub("", text)
+    if suffix == "txt":
+        return _lines(text, location, is_planned)
+    return _table(text, marked) if suffix in ("csv", "tsv") else (json_list if suffix == "json" else json_lines)(text)
 
 
 def _lines(text: str, location: str, is_planned: Callable[[int, str], bool]) -> Rows:
@@ -252,14 +293,14 @@ def _lines(text: str, location: str, is_planned: Callable[[int, str], bool]) -> 
         )
 
 
-def _table(text: str) -> Rows:
+def _table(text: str, marked: Callable[[str], str]) -> Rows:
     needed = 'a "prompt" column. Add one, or name the file .txt if each line is a prompt'
     header_line, delimiter, headings, filled = read_table(text, _rank_as_header, needed)
     for number, line in islice(filled_lines(text), header_line):
         if number < header_line and re.search(r"\w", line) and not line.lower().startswith("sep="):
             logger.info("Line %d of the prompt file is above the header, so it is taken for a title.", number)
-    names = [column_name(heading) for heading in headings]
-    for name in {name for name in names if name and names.count(name) > 1}:
+    names = [column_name(marked(heading)) for heading in headings]
+    for name in {name for name in names if name[:1] not in ("", NOTE) and names.count(name) > 1}:
         raise LineProblem(header_line, f"two columns give the {name}. Remove one, or start its heading with #")
     for number, cells in filled[-1:]:
         if len(names) > 1 and re.fullmatch(r"(grand )?(total|sum):?", cells[0], re.IGNORECASE):
@@ -272,7 +313,7 @@ def _table(text: str) -> Rows:
         yield number, _row(number, names, cells, delimiter, is_padded)
 
 
-def _row(line: int, names: list[str | None], cells: list[str], delimiter: str, is_padded: bool) -> dict[str, Any]:
+def _row(line: int, names: list[str], cells: list[str], delimiter: str, is_padded: bool) -> dict[str, Any]:
     row: dict[str, Any] = {"prompt": ""} if "prompt" in names else {}
     for position, cell in enumerate(cells):
         name = names[position] if position < len(names) else ""
@@ -295,7 +336,7 @@ def _row(line: int, names: list[str | None], cells: list[str], delimiter: str, i
 
 
 def _rank_as_header(cells: list[str], is_first_line: bool) -> tuple[bool, int, bool] | None:
-    names = [column_name(cell) or "" for cell in cells]
+    names = ["" if name.startswith(NOTE) else name for name in map(column_name, cells)]
     has_item = "seed" in names or any(name == "class_labels" or _is_file_column(name) for name in names)
     if "prompt" not in names and not (has_item and is_first_line):
         return None

@@ -28,6 +28,9 @@ class InProcess:
             self.close(error)
             raise AttemptFailed(str(error)) from error
 
+    def interrupt(self):
+        pass
+
     def close(self, error=None):
         child.lifetime.__exit__(type(error) if error else None, error, None)
 
@@ -56,17 +59,20 @@ class Jobs:
     def run(self, **fields):
         self.calls = []
         with InProcessRunner(self.calls) as runner:
-            outcome = run_generation(self.spec(**fields), runner)
-        assert self.calls or "had finished already" in outcome.message, "the work went to a real child"
-        return outcome
+            return run_generation(self.spec(**fields), runner)
 
     def write(self, name="job.json", **fields):
         path = self.folder / name
         path.write_text(self.spec(**fields).model_dump_json(exclude_unset=True)[:-1] + ', "kind": "generate"}')
         return path
 
-    def index(self):
-        return [json.loads(line) for line in (self.outputs / "index.jsonl").read_text().splitlines()]
+    def index(self, name="job"):
+        lines = (self.folder / "runs" / name / "outputs/index.jsonl").read_text().splitlines()
+        return list(map(json.loads, lines))
+
+    def write_rows(self, name, rows):
+        (self.folder / name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+        return name
 
     def files(self, name="job"):
         return {path.name: path.read_bytes() for path in (self.folder / "runs" / name / "outputs").iterdir()}

@@ -14,9 +14,11 @@ from stepsafe.storage.errors import AttemptFailed, BadInput, JobChanged, JobFail
 from stepsafe.storage.job import Job
 from stepsafe.tasks import media
 from stepsafe.tasks.generation import child
-from stepsafe.tasks.generation.lanes import Lanes, Share
-from stepsafe.tasks.generation.outputs import Outputs, files_of
-from stepsafe.tasks.generation.plan import FAILURES, Batch, into_batches, items_of
+from stepsafe.tasks.generation.encoding import files_of
+from stepsafe.tasks.generation.items import items_of
+from stepsafe.tasks.generation.lanes import Lanes
+from stepsafe.tasks.generation.outputs import Outputs
+from stepsafe.tasks.generation.plan import FAILURES, Plan
 from stepsafe.tasks.process.runner import DirectRunner
 from stepsafe.tasks.progress import Progress, report
 from tests.support.command import invoke
@@ -87,7 +89,7 @@ def test_weights_may_be_mended_only_while_nothing_is_saved(overflowing, monkeypa
 def test_no_kind_of_output_may_hold_infinity(field):
     output = type("Output", (), {field: [np.array([[0, np.inf]])]})
     with pytest.raises(media.Overflow):
-        files_of(object(), output, {}, Batch(0, [{"index": 0}]), None)
+        files_of(object(), output, {}, [{"index": 0}], None)
 
 
 @pytest.mark.parametrize("resources", [{}, {"devices": "all"}])
@@ -105,7 +107,10 @@ def test_auto_never_moves_a_job_down_to_the_cpu(resources, ddpm_jobs, monkeypatc
     with pytest.raises(JobFailed, match="ran on cuda, and PyTorch finds only a CPU"):
         ddpm_jobs.run(count=1, resources=resources)
     with pytest.raises(AttemptFailed, match="ran on cuda"):
-        child.load(ddpm_jobs.spec(count=1, resources=resources).model_dump(mode="json"), "cpu", [0, 1])
+        child.load(
+            ddpm_jobs.spec(count=1, resources=resources).model_dump(mode="json"),
+            {"device": "cpu", "lane": [0, 1], "team": None, "worker": 0},
+        )
     assert sum(steps_computed(ddpm_jobs)) == 1
     ddpm_jobs.run(count=1, resources={"device": "cpu"})
     assert len(ddpm_jobs.index()) == 1
@@ -121,11 +126,11 @@ class Machine(DirectRunner):
         self.job = Job(self.spec.url)
         self.job.identify("generate", {})
         self.fails, self.devices = fails, [f"cuda:{index}" for index in range(gpus)]
-        self.tries, self.outputs = Counter(), Outputs(self.job)
+        self.tries, self.outputs = Counter(), Outputs(self.job, Plan())
 
     def run(self):
-        batches = into_batches(items_of(self.spec), 1)
-        lanes = Lanes(self.spec, self.job, self, batches, self.outputs, Share(index=0, of=1, run_id="run"))
+        plan = Plan().after(Plan().amendment(self.job, self.spec, items_of(self.spec)[0]))
+        lanes = Lanes(self.spec, self.job, self, plan, {}, self.outputs.add)
         self._first_round = threading.Barrier(len(self.devices), timeout=60)
         lanes.run(self.devices)
         return [batch.number for batch in lanes.failed]
@@ -136,8 +141,8 @@ class Machine(DirectRunner):
     def close(self):
         pass
 
-    def call(self, _function, lane, assignment=None, **_):
-        gpu, batch = lane[0], assignment and assignment["batch"]["number"]
+    def call(self, _function, place, assignment=None, **_):
+        gpu, batch = place["lane"][0], assignment and assignment["batch"]["number"]
         self.tries[gpu, batch] += 1
         assert self.tries[gpu, batch] < 20, "it is tried for ever"
         if batch is not None:
@@ -185,8 +190,3 @@ def test_a_lone_device_is_given_up_and_the_next_run_tries_other_batches_first(tm
         machine().run()
     again = machine()
     assert (again.run(), len(again.outputs.rows)) == ([0, 1, 2], 2)
-
-
-def test_a_workers_progress_is_that_of_its_own_share(ddpm_jobs):
-    pause(ddpm_jobs, 9)
-    assert [Share(index=index, of=2, run_id="run").committed_steps(Job(ddpm_jobs.path)) for index in (0, 1)] == [5, 4]

@@ -4,14 +4,18 @@ import re
 
 import diffusers as d
 import numpy as np
+import pytest
 import torch
 from ruamel.yaml import YAML
 
-from stepsafe.tasks.generation.job import plan_generation
+from stepsafe.tasks.generation.job import run_generation
+from stepsafe.tasks.generation.preview import plan_generation
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.specs.job_file import load_job
 from tests.support import tiny
-from tests.support.command import ROOT
+from tests.support.command import ROOT, invoke
+from tests.tasks.generation.jobs import InProcessRunner
+from tests.tasks.replay.helpers import pixels
 
 
 def blocks(page, language):
@@ -48,3 +52,37 @@ def test_resumable(tmp_path, monkeypatch):
     exec(blocks("pipelines.md", "python")[0], names)
     expected = pipe("a fox in snow", generator=torch.Generator().manual_seed(0))
     np.testing.assert_array_equal(names["output"].images[0], expected.images[0])
+    exec(blocks("pipelines.md", "python")[1], names | {"torch": torch})
+    np.testing.assert_array_equal(pixels("1.png"), pipe("an owl", generator=torch.Generator().manual_seed(1)).images[0])
+
+
+@pytest.mark.sweep
+def test_the_data_set_page(tmp_path, sd_model, monkeypatch):
+    import pyarrow.parquet
+
+    def write(**prompts):
+        pyarrow.parquet.write_table(
+            pyarrow.table({"id": list(prompts), "prompt": list(prompts.values())}), "birds.parquet"
+        )
+
+    def run():
+        with InProcessRunner([]) as runner:
+            return run_generation(load_job("birds.yaml"), runner)
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    (job, grid), (loading, judge) = blocks("data-sets.md", "yaml"), blocks("data-sets.md", "python")
+    job = re.sub("model: .*", f"model: {sd_model}", job)
+    (tmp_path / "birds.yaml").write_text(job)
+    write(heron="a heron", wren="a wren", dodo="a dodo", owl="an owl")
+    run()
+    write(heron="a grey heron", wren="two wrens", owl="an owl")
+    assert "changes: changed=[heron, wren], dropped=[dodo]" in invoke("plan", "birds.yaml").stdout
+    (tmp_path / "birds_judge.py").write_text(judge)
+    (tmp_path / "birds.yaml").write_text(job + "score: birds_judge.py:score\n")
+    assert run().means[1][-1] == "2.33333"
+    exec(loading, names := {})
+    assert list(names["birds"]["text"]) == ["a grey heron", "two wrens", "an owl"]
+    (tmp_path / "birds.yaml").write_text(job + grid)
+    planned = plan_generation(load_job("birds.yaml"))["changes"]["added"]
+    assert (len(planned), "wren_2_guidance_scale=3.5_lora=none" in planned) == (36, True)

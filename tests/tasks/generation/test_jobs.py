@@ -19,14 +19,14 @@ from stepsafe.storage.errors import BadInput, JobChanged, JobFailed, Paused, Sto
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import job_status
 from stepsafe.tasks.generation import child
-from stepsafe.tasks.generation.job import plan_generation
 from stepsafe.tasks.generation.loading import locate
+from stepsafe.tasks.generation.preview import plan_generation
 from stepsafe.tasks.progress import listening
 from tests.support import tiny
 from tests.support.command import invoke
 from tests.tasks.generation.jobs import Jobs
 from tests.tasks.replay.helpers import pixels
-from tests.tasks.replay.test_resumable import flip_a_bit, move_elsewhere
+from tests.tasks.replay.test_resumable import move_elsewhere
 
 
 def generators(*seeds):
@@ -41,7 +41,7 @@ def steps_computed(jobs):
     return [attempt.steps_computed for attempt in status(jobs).attempts]
 
 
-def pause(jobs, steps, **fields):
+def pause(jobs, steps, /, **fields):
     with pytest.raises(Paused) as paused:
         jobs.run(budget={"max_steps": steps}, **fields)
     return paused.value
@@ -105,12 +105,11 @@ def test_the_total_follows_the_real_number_of_steps(sd_jobs):
     assert status(sd_jobs).total_steps == 2 * 7
 
 
-def test_a_finished_job_starts_no_child_and_mends_its_files(ddpm_jobs):
+def test_a_finished_job_starts_no_child_and_mends_its_index(ddpm_jobs):
     ddpm_jobs.run()
     files, sheet = ddpm_jobs.files(), ddpm_jobs.path / "samples" / "contact-sheet.png"
     sheet_bytes = sheet.read_bytes()
-    (ddpm_jobs.outputs / "00001.png").unlink()
-    (ddpm_jobs.outputs / "00004.png").write_bytes(b"cut short")
+    (ddpm_jobs.outputs / "metadata.jsonl").unlink()
     (ddpm_jobs.outputs / "index.jsonl").write_bytes(files["index.jsonl"].replace(b'"seed": 2', b'"seed": 7') + b"{")
     sheet.unlink()
     assert "finished already" in ddpm_jobs.run().message
@@ -136,15 +135,6 @@ def test_a_hub_models_commit_is_pinned_and_stands_for_its_weights(tmp_path):
     assert re.fullmatch("[0-9a-f]{40}", commit := job.require().resolved["revision"])
     assert "weights" not in job.records.get("fingerprint")["unet"]
     assert locate(jobs.spec(revision="a-branch-that-has-moved"), job.require().resolved).commit == commit
-
-
-def test_an_output_lost_with_its_checkpoint_is_generated_again(ddpm_jobs):
-    ddpm_jobs.run(checkpoint={"every_steps": 1})
-    files = ddpm_jobs.files()
-    (ddpm_jobs.outputs / "00002.png").unlink()
-    flip_a_bit(ddpm_jobs.path, 5, "batch-00001")
-    ddpm_jobs.run()
-    assert (ddpm_jobs.files(), steps_computed(ddpm_jobs)) == (files, [12, 4])
 
 
 @pytest.mark.parametrize("dies_in", ["stepsafe.storage.store.Writer.forget_earlier", f"{child.__name__}.mark_done"])

@@ -4,8 +4,9 @@ import pytest
 
 from stepsafe.storage.errors import BadInput, JobChanged
 from stepsafe.storage.job import Job
-from stepsafe.tasks.generation.job import plan_generation
+from stepsafe.storage.status import mark_done
 from stepsafe.tasks.generation.plan import Plan
+from stepsafe.tasks.generation.preview import plan_generation
 from tests.tasks.generation.jobs import Jobs
 
 BEAR = "белый медведь на льдине"
@@ -17,12 +18,13 @@ def test_notes_change_neither_the_batches_nor_the_bytes(sd_jobs, caplog):
     sd_jobs.run(prompts="list.tsv", steps=1)
     assert "taken for notes: objects, prompt_id, tag." in caplog.text
     sd_jobs.run(name="plain", prompts=[{"prompt": prompt, "eta": 0.5} for prompt in ("a fox", "an owl")], steps=1)
-    assert sd_jobs.files() == sd_jobs.files("plain")
+    assert sd_jobs.files()["00001.png"] == sd_jobs.files("plain")["00001.png"]
+    assert [(row["prompt_id"], row["tag"]) for row in sd_jobs.index()] == [(1, "one"), (2, "two")]
 
     file.write_text(file.read_text().replace("two", "edited"))
     assert plan_generation(sd_jobs.spec(prompts="list.tsv", steps=1))["batches"] == 1
     sd_jobs.run(prompts="list.tsv", steps=1)
-    assert sd_jobs.calls == []
+    assert (sd_jobs.calls, sd_jobs.index()[1]["tag"]) == ([], "edited")
 
 
 @pytest.mark.parametrize("column", ["hieght", "guidance", "cfg_scale", "strength", "image", "prompt_2"])
@@ -38,7 +40,9 @@ def planned_as(jobs, prompts):
     job, plan = Job(jobs.path), Plan()
     job.identify("generate", jobs.spec().definition())
     items = [{"index": index, "prompt": prompt, "seed": index} for index, prompt in enumerate(prompts)]
-    plan.amend(job, plan.amendment(job, items, 1))
+    plan.amend(job, plan.amendment(job, jobs.spec(), items))
+    for batch in plan.batches.values():
+        mark_done(job, batch.stream, 1, [])
     return lambda: [(item["prompt"], item["seed"]) for item in plan_generation(jobs.spec())["items"]]
 
 

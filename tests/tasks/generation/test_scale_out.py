@@ -90,7 +90,7 @@ def test_200_items_on_two_workers_with_one_worker_and_the_parent_killed(ddpm_job
         assert stack.run(second["id"])["name"] == "generate job, worker 2 of 2"
     assert sorted(attempt.lane for attempt in attempts(ddpm_jobs)) == [[0, 2], [1, 2], [1, 2]]
     ddpm_jobs.run(name="alone", **fields)
-    assert len(ddpm_jobs.files()) == 201
+    assert len(ddpm_jobs.files()) == 202
     assert ddpm_jobs.files() == ddpm_jobs.files("alone")
 
 

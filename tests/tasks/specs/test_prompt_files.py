@@ -2,7 +2,10 @@
 
 import csv
 import io
+import json
+import math
 
+import pyarrow.parquet
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -30,8 +33,24 @@ def read(folder, name, content):
     return read_prompts(str(folder / name))
 
 
+def parquet(**columns):
+    file = io.BytesIO()
+    pyarrow.parquet.write_table(pyarrow.table(columns), file)
+    return file.getvalue()
+
+
 SAME = {
     "clean.csv": CLEAN,
+    "list.json": json.dumps(ROWS, indent=2).encode("utf-16"),
+    "lines.json": JSON_LINES,
+    "rows.parquet": parquet(
+        prompt=[row["prompt"] for row in ROWS],
+        negative_prompt=[None, "blur; noise"],
+        seed=[7.0, math.nan],
+        guidance_scale=pyarrow.array([7.5, None], "float32"),
+        thumbnail=[b"\0", b""],
+        __index_level_0__=[4, 5],
+    ),
     "bom.csv": CLEAN.encode("utf-8-sig"),
     "utf16.csv": CLEAN.encode("utf-16"),
     "utf16-without-mark.csv": CLEAN.encode("utf-16-be"),
@@ -59,7 +78,8 @@ SAME = {
 
 @pytest.mark.parametrize("name", SAME)
 def test_the_same_rows(name, tmp_path):
-    assert read(tmp_path, name, SAME[name]) == ROWS
+    rows = read(tmp_path, name, SAME[name])
+    assert [{key: value for key, value in row.items() if key[0] != "#"} for row in rows] == ROWS
 
 
 @pytest.mark.parametrize(
@@ -170,3 +190,36 @@ def test_what_a_csv_writer_wrote_comes_back(tmp_path_factory, prompts, delimiter
     csv.writer(text, delimiter=delimiter).writerows([["seed", "prompt"], *enumerate(prompts)])
     rows = read(tmp_path_factory.getbasetemp(), "written.csv", text.getvalue().encode(encoding))
     assert rows == [{"prompt": prompt, "seed": seed} for seed, prompt in enumerate(prompts)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "ids"),
+    [
+        ("a.csv", "ID,prompt\n007,a\n1e3,b\ntrue,c\n,d\n", ["007", "1e3", "true", None]),
+        ("a.json", '["a", {"id": 7, "prompt": "b"}, {"id": "e\\u0301", "prompt": "c"},]', [None, "7", "é"]),
+        ("a.parquet", parquet(id=[1.0, None], prompt=["a", "b"]), ["1", None]),
+    ],
+    ids=["csv", "json", "parquet"],
+)
+def test_an_id_stays_text(name, content, ids, tmp_path):
+    assert [row.get("id") for row in read(tmp_path, name, content)] == ids
+
+
+REFUSED_IDS_AND_FORMATS = {
+    'line 4: the id "Fox" is used in line 2 too': ("a.csv", "id,prompt\nfox,a\nowl,b\nFox,c\n"),
+    'line 2: the id "00000" is used in line 1': ("a.jsonl", '"a"\n{"id": "00000", "prompt": "b"}'),
+    "line 3: the id '../a' cannot be a file name": ("a.json", '[\n"a",\n{"id": "../a", "prompt": "b"}]'),
+    "line 1: the id 1.5 is neither": ("a.jsonl", '{"id": 1.5, "prompt": "b"}'),
+    "line 2: not valid JSON": ("a.json", '["a",\n"b"'),
+    "line 1: not valid JSON .nested too deeply": ("a.json", "[" * 100_000),
+    "holds no prompts": ("a.json", " [ ]\n"),
+    "row 2: the id 'a/b' cannot": ("a.parquet", parquet(id=["a", "a/b"], prompt=["a", "b"])),
+    '"image" holds bytes': ("a.parquet", parquet(image=[{"bytes": b"x", "path": "a"}], prompt=["a"])),
+    "cannot be read as Parquet": ("a.parquet", parquet(prompt=["a"])[:-9]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSED_IDS_AND_FORMATS)
+def test_bad_ids_and_formats_are_refused_with_their_place(message, tmp_path):
+    with pytest.raises(BadInput, match=message):
+        read(tmp_path, *REFUSED_IDS_AND_FORMATS[message])

@@ -61,6 +61,7 @@ LONGEST_FIRST = [
     "training/test_flow.py",
     "replay/test_pipelines.py",
     "recipes/test_examples.py",
+    "generation/test_grid.py",
     "storage/test_crashes.py",
     "deployments/test_up.py",
 ]

@@ -40,6 +40,8 @@ from stepsafe.tasks.stopping import Stopper
 
 logger = logging.getLogger(__name__)
 
+_BRIEF_SECONDS = 0.5
+
 _serving: dict[str, BatchGenerator] = {}
 
 
@@ -85,6 +87,7 @@ class BatchGenerator:
     def __init__(self, spec: GenerateJob, device: str, lane: list[int], team: str | None, worker: int) -> None:
         self.spec, self.job = spec, Job(spec.url)
         self._goal: int | None = None
+        self._last_was_brief = False
         self._has_team, self._look_due = team is not None, 0.0
 
         def begin() -> Attempt:
@@ -103,11 +106,10 @@ class BatchGenerator:
         if not assignment.is_new or time.monotonic() > self._look_due:
             self.attempt.ensure_newest()
             self._look_due = time.monotonic() + HEARTBEAT_SECONDS
-        default = Cadence(every_steps=1) if self.spec.keep_steps else Cadence.whenever_free()
         checkpointer = Checkpointer(
             self.job,
             assignment.batch.stream,
-            cadence=self.spec.checkpoint.options().cadence(default),
+            cadence=self.spec.checkpoint.options().cadence(self._default_cadence()),
             stop=Stopper(assignment.limits),
             attempt=lambda: nullcontext(self.attempt),  # it outlasts the batch
         )
@@ -124,6 +126,12 @@ class BatchGenerator:
             self._ensure_current(assignment)
             rows, steps = [], 0
         return {"rows": rows, "steps": steps, "new_steps": checkpointer.new_steps}
+
+    def _default_cadence(self) -> Cadence:
+        if self.spec.keep_steps:
+            return Cadence(every_steps=1)
+        # To save the steps of so brief a batch would cost more than to do it again.
+        return Cadence(every_seconds=_BRIEF_SECONDS) if self._last_was_brief else Cadence.whenever_free()
 
     def _claim(self, checkpoints: CheckpointStore, assignment: Assignment) -> Claim:
         def is_a_teammates(number: int) -> bool:
@@ -160,7 +168,7 @@ class BatchGenerator:
     def _denoise(self, assignment: Assignment, journal: Journal) -> list[Row]:
         batch, model = assignment.batch, self._model
         model.use(weights_of(batch.items[0]))
-        loop = Loop(model.pipeline, model.parts, journal, self._controls(assignment))
+        loop = model.last_loop = Loop(model.pipeline, model.parts, journal, self._controls(assignment), model.last_loop)
         try:
             files = self._call(loop, batch)
         except Diverged as divergence:
@@ -198,7 +206,10 @@ class BatchGenerator:
     def _controls(self, assignment: Assignment) -> Controls:
         """Ties one batch's loop to the job's progress and goal."""
 
+        began = time.monotonic()
+
         def reached(loop: Loop, step: int) -> None:
+            self._last_was_brief = time.monotonic() - began < _BRIEF_SECONDS
             if (goal := assignment.goal_if(loop.total)) != self._goal:
                 self._goal = goal
                 set_goal(self.job, goal, assignment.goal_batches)

@@ -25,6 +25,7 @@ from stepsafe.tasks.generation.loading import (
     trained_lora,
 )
 from stepsafe.tasks.inputs.models import ModelSource
+from stepsafe.tasks.replay.loop import Loop
 from stepsafe.tasks.replay.pipeline import Parts, fingerprint
 from stepsafe.tasks.replay.values import describe
 from stepsafe.tasks.rng import derive_seed, seed_generators
@@ -44,6 +45,7 @@ class Model:
         self._base: object = None
         self._weights: Cell | None = {}
         self.pipeline: Any = None
+        self.last_loop: Loop | None = None
         own, source = self._located(spec)
         self._load(own, source)
         if spec.builder:
@@ -58,7 +60,7 @@ class Model:
         """Take on the `model` and `lora` of a cell of the grid. The same base model is not loaded again."""
         if weights == self._weights:
             return
-        self._weights = None  # if this fails, the next batch starts afresh
+        self._weights = self.last_loop = None  # if this fails, the next batch starts afresh
         spec, source = self._located(self._spec.with_weights_of(weights))
         if _base_of(spec, source) != self._base:
             self._load(spec, source)

@@ -120,6 +120,12 @@ class Attributes:
         except LookupError:
             return False
 
+    def renew(self) -> bool:
+        """Make it stand for a reading taken now, which costs far more. False if an attribute has changed."""
+        if is_current := self.is_current():
+            self._weights = _weights(self.owners)
+        return is_current
+
     def changes(self, later: Attributes) -> list[Slot]:
         """The slots that differ in a later reading."""
         written = {slot for slot, tensors in self._tensors.items() if any(tensor.is_written for tensor in tensors)}

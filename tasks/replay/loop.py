@@ -142,12 +142,15 @@ class _Exit(BaseException):
 
 
 class Loop:
-    def __init__(self, pipeline: Any, parts: Parts, journal: Journal, controls: Controls) -> None:
+    def __init__(
+        self, pipeline: Any, parts: Parts, journal: Journal, controls: Controls, after: Loop | None = None
+    ) -> None:
+        """`after` is the pipeline's last loop, if nobody else has had the pipeline since."""
         self._pipeline = pipeline
         self._parts = parts
         self.journal = journal
         self._controls = controls
-        self._models: dict[str, ModelState] = {}
+        self._models: dict[str, ModelState] = after._models if after else {}
         self.step = 0
         self.total: int | None = None
 
@@ -216,7 +219,7 @@ class Loop:
         self.step = 0
         self._generators = generators
         watched = {**self._parts.denoisers, **self._parts.adapted}
-        self._models = {name: ModelState(model) for name, model in watched.items()}
+        self._models = {name: ModelState(model, self._models.get(name)) for name, model in watched.items()}
         self._overflow = OverflowCheck(self._controls.on_overflow)
         self._last_model: str | None = None
         self._playback = Playback(self.journal, self._controls.accept_rounding)

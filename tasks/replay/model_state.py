@@ -44,7 +44,8 @@ _NOT_PUT_BACK = (
 
 
 class ModelState:
-    def __init__(self, model: torch.nn.Module) -> None:
+    def __init__(self, model: torch.nn.Module, earlier: ModelState | None = None) -> None:
+        """`earlier` watched the loop before. If nothing has changed since it began, its reading serves again."""
         self._model = uncompiled(model)
         self._attributes: Attributes | None = None
         self._owners: dict[str, Any] = {}
@@ -53,6 +54,7 @@ class ModelState:
         self._state: dict[Slot, None] = {}  # the slots that calls have changed, in order
         self._originals: dict[Slot, Original] = {}  # of the state and of the edits
         self._unchecked_forward: Any = self._model.forward
+        self._spare: Attributes | None = earlier._spare if earlier and earlier._modules == self._modules else None
 
     def __bool__(self) -> bool:
         return bool(self._state)
@@ -142,12 +144,14 @@ class ModelState:
         for slot, original in self._originals.items():
             if (slot in self._state or not keep_edits) and not original.put_back():
                 logger.warning(_NOT_PUT_BACK, type(self._model).__name__, label(slot))
+        self._spare = None if self._originals or self._state else self._attributes
         self._originals.clear()
         self._state.clear()
         self._attributes = None
 
     def _read_attributes(self) -> Attributes:
-        self._attributes, self._aliases = Attributes(self._model, ignored=self._state), None
+        spare, self._spare, self._aliases = self._spare, None, None
+        self._attributes = spare if spare and spare.renew() else Attributes(self._model, ignored=self._state)
         self._owners.update(self._attributes.owners)
         return self._attributes
 

@@ -14,7 +14,7 @@ from stepsafe.tasks.generation.job import run_generation
 from stepsafe.tasks.process.runner import DirectRunner
 from tests.support import tiny
 from tests.support.processes import wait_until
-from tests.support.stack import SHORT_WINDOWS, Stack, eventually
+from tests.support.stack import SHORT_WINDOWS, Stack, alive, eventually
 
 pytestmark = pytest.mark.e2e
 
@@ -66,7 +66,7 @@ def test_two_devices_share_a_budget_and_the_batches(ddpm_jobs):
 def test_200_items_on_two_workers_with_one_worker_and_the_parent_killed(ddpm_jobs, tmp_path, monkeypatch):
     for name, value in SHORT_WINDOWS.items():
         monkeypatch.setenv(name, value)
-    fields = {"count": 200, "batch_size": 5}
+    fields = {"count": 200, "batch_size": 5, "steps": 40}  # enough that the killed worker is back in time to help
     with Stack(tmp_path) as stack:
         stack.start_server()
         stack.start_worker()
@@ -114,6 +114,10 @@ def test_retry_restarts_only_the_worker_that_failed_and_cancel_reaches_the_worke
         eventually(lambda: sum(attempt.running for attempt in attempts(sd_jobs)) == 2)
         stack.set_state(parent, "CANCELLING")
         assert [stack.ending(run["id"])["type"] for run in workers_of(stack, parent)] == ["CANCELLED"] * 2
+        # Prefect's launcher marks a run Cancelled once more as it exits, which would undo an earlier Retry.
+        launchers = [int(run["infrastructure_pid"].rpartition(":")[2]) for run in workers_of(stack, parent)]
+        launchers.append(int(stack.run(parent)["infrastructure_pid"].rpartition(":")[2]))
+        eventually(lambda: not any(map(alive, launchers)))
 
         stack.set_state(parent, "SCHEDULED", "AwaitingRetry")
         eventually(lambda: sum(attempt.running for attempt in attempts(sd_jobs)) == 2)

@@ -9,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -65,9 +66,13 @@ def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J, share: Share | No
             try:
                 _explain_start(run, history, spec)
                 budget_id = (RunHistory.read(share.run_id) if share else history).budget_id
+                if run.parent_task_run_id and not run.deployment_id:
+                    # A restart of its parent may give a subflow a new run, but keeps the task run that stands for it.
+                    budget_id = str(run.parent_task_run_id)
                 result = _perform(work, spec, run, heartbeat, budget_id)
             except BaseException as error:
                 result = error
+            result = _with_its_checkpoint(result, Job(spec.url))
             page.ending = state = _ending(result, run, heartbeat, Job(spec.url), began)
     if heartbeat.button in ("deleted", "closed"):
         raise Abort(state.message)
@@ -76,6 +81,18 @@ def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J, share: Share | No
     if not (isinstance(result, Outcome | StepsafeError) or heartbeat.button):
         raise result  # a signal, or a bug of ours, whose traceback is wanted
     return state
+
+
+def _with_its_checkpoint(result: Outcome | BaseException, job: Job) -> Outcome | BaseException:
+    """The flow returns for a pause too, so its caller needs to be told where the job stands."""
+    if isinstance(result, Outcome) or (isinstance(result, Paused) and result.reason != "signal"):
+        with suppress(StepsafeError), Patience(job.url, _LAST_LOOK_SECONDS):
+            step = committed_steps(job)
+            checkpoint = f"{job.url}@{step}" if step and job.require().kind != "generate" else None
+            if isinstance(result, Outcome):
+                return replace(result, completed_steps=step, checkpoint=checkpoint)
+            result.completed_steps, result.checkpoint = step, checkpoint
+    return result
 
 
 def _explain_start(run: FlowRun, history: RunHistory, spec: JobSpec) -> None:

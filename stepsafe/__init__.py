@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from stepsafe.tasks.programs.callbacks import LightningCallback, TrainerCallback
     from stepsafe.tasks.replay.resumable import resumable
     from stepsafe.tasks.rng import capture_generators, restore_generators
+    from stepsafe.tasks.specs.job_file import load_job
     from stepsafe.tasks.training.adopt import load_trainable
     from stepsafe.tasks.training.holder import Holder
     from stepsafe.tasks.training.run import Run
@@ -40,6 +41,7 @@ _HOMES = {
     "Run": "stepsafe.tasks.training.run",
     "capture_generators": "stepsafe.tasks.rng",
     "drill": "stepsafe.tasks.drill.drill",
+    "load_job": "stepsafe.tasks.specs.job_file",
     "load_trainable": "stepsafe.tasks.training.adopt",
     "restore_generators": "stepsafe.tasks.rng",
     "resumable": "stepsafe.tasks.replay.resumable",
@@ -63,6 +65,7 @@ __all__ = [
     "TrainerCallback",
     "capture_generators",
     "drill",
+    "load_job",
     "load_trainable",
     "restore_generators",
     "resumable",

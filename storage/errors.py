@@ -86,6 +86,10 @@ class Diverged(StepsafeError):
 class Paused(StepsafeError):
     """The work stopped after a durable checkpoint. Running it again continues from there."""
 
+    finished = False
+    checkpoint: str | None = None
+    """JOB@STEP, where a flow returns this and the job has a checkpoint."""
+
     def __init__(self, message: str, completed_steps: int = 0, reason: PauseReason = "budget") -> None:
         super().__init__(message)
         self.completed_steps = completed_steps

@@ -47,6 +47,7 @@ KINDS = {
         "stepsafe.tasks.training.job:plan_training",
         "stepsafe.tasks.training.job:run_training",
         preload=("stepsafe.tasks.training.child",),
+        _preview="stepsafe.tasks.recipes.preview:preview_training",
     ),
     "command": Kind(
         "stepsafe.tasks.programs.job:plan_command",

@@ -11,7 +11,7 @@ from fractions import Fraction
 from typing import Any
 
 import numpy as np
-from PIL import Image, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin
 
 from stepsafe.storage.errors import BadInput, JobFailed
 
@@ -19,6 +19,7 @@ _AAC_RATES = (8000, 11025, 12000, 16000, 22050, 24000, 32000, 44100, 48000)
 
 _SMALLEST_TILE = 64
 _GAP = 4
+_TURNED_ON_ITS_SIDE = (5, 6, 7, 8)
 
 
 class Overflow(JobFailed):
@@ -66,6 +67,13 @@ def lossy(picture: Any, kind: str, quality: int) -> bytes:
     image, file = _image(picture), io.BytesIO()
     (image.convert("RGB") if kind == "jpeg" and image.mode != "L" else image).save(file, kind, quality=quality)
     return file.getvalue()
+
+
+def upright_size(file: Any) -> tuple[int, int]:
+    """A picture's width and height once it is turned as its EXIF data says. Only the header is read."""
+    with Image.open(file) as picture:
+        turn = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)  # PNG's own would decode it all
+        return (picture.height, picture.width) if turn in _TURNED_ON_ITS_SIDE else picture.size
 
 
 def decode_wav(data: bytes) -> Sound:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
 
 from stepsafe.cli.options import JsonFlag
 from stepsafe.cli.output import show, show_json
@@ -20,6 +22,7 @@ def export(
     /,
     *,
     weights: Literal["ema", "raw"] | None = None,
+    form: Annotated[Literal["diffusers", "kohya"], Parameter(name="--format")] = "diffusers",
     trainable_only: bool = False,
     dtype: Literal["fp32", "bf16", "fp16"] | None = None,
     metadata: list[str] | None = None,
@@ -35,6 +38,7 @@ def export(
         job: JOB or JOB@STEP. A generation job gives its newest latents.
         destination: A folder, or a name that ends in .safetensors. A path or a URL.
         weights: Default: the moving average (ema), if the job keeps one.
+        form: For a LoRA: kohya writes the names that ComfyUI and AUTOMATIC1111 read.
         trainable_only: Leave out frozen parameters and buffers.
         dtype: Convert floating-point tensors.
         metadata: KEY=VALUE for the file's header, or KEY=@FILE.json. May be repeated.
@@ -48,7 +52,9 @@ def export(
     from stepsafe.tasks.transfer import export as exporting
     from stepsafe.tasks.transfer.weights import Choice
 
-    done = exporting.export(source, destination, step, Choice(key, weights, trainable_only, batch), dtype, header)
+    done = exporting.export(
+        source, destination, step, Choice(key, weights, trainable_only, batch), dtype, header, form == "kohya"
+    )
     if as_json:
         show_json(asdict(done))
     else:

@@ -49,6 +49,9 @@ _SHAPES = ("parameter", "buffer", "module", "absent")
 _OF_WRAPPERS = ("training", "require_forward_param_sync")  # after `no_sync`, DDP sends no buffers for one step
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks")
 _NOT_OF_MODULES = TORCHS_OWN | {*_STORES.values(), "_non_persistent_buffers_set"}
+# transformers adds these hooks at a model's first call, in any process that has not set this attribute.
+_LAZY_HOOKS_MODULE = "transformers.utils.output_capturing"
+_NOT_OF_MODULES |= {"_output_capturing_hooks_installed"}
 _NOT_OF_OPTIMIZERS = TORCHS_OWN | {"state", "param_groups", "defaults", "step"}
 _LAZY = {"parameter": nn.UninitializedParameter, "buffer": nn.UninitializedBuffer}
 _ABSENT: Change = ("absent", None)
@@ -353,7 +356,8 @@ class Watcher:
         if isinstance(holder, nn.Module) and (built is None or built.hooks is not None):
             for kind in _HOOKS:
                 old = built.hooks[kind] if built and built.hooks else ()
-                if added := tuple(hook for key, hook in getattr(holder, kind).items() if key not in old):
+                new = (hook for key, hook in getattr(holder, kind).items() if key not in old)
+                if added := tuple(hook for hook in new if getattr(hook, "__module__", "") != _LAZY_HOOKS_MODULE):
                     yield kind, "hooks", added
 
     def _shape(self, place: str, value: Any) -> dict[str, Any] | None:
@@ -442,7 +446,10 @@ class Watcher:
             value.data, value.__class__ = torch.empty(0, dtype=value.dtype, device=value.device), _LAZY[place]
         elif value is not None and is_lazy(value):
             value.materialize(node["shape"], dtype=node["dtype"])
-        elif value is None or (value.shape, value.dtype) != (node["shape"], node["dtype"]):
+        elif value is not None and value.shape == node["shape"]:
+            if value.dtype != node["dtype"]:  # its values must stay, since an omitted weight gets no others
+                value.data = value.data.to(node["dtype"])
+        else:
             device = self._catalogue.device if value is None else value.device
             empty = torch.zeros(node["shape"], dtype=node["dtype"], device=device)
             if value is None:

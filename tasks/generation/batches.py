@@ -5,23 +5,24 @@ from __future__ import annotations
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import batch_stream
 from stepsafe.tasks.generation.items import Item, id_of, weights_of
 from stepsafe.tasks.inputs.fetch import opened
+from stepsafe.tasks.media import upright_size
 from stepsafe.tasks.specs.generate import GenerateJob
 
 PICTURES = ("image", "mask_image", "control_image")
 """The arguments in which the items of one batch may differ."""
 
 _READERS = 16
-_TURNED_ON_ITS_SIDE = (5, 6, 7, 8)
 
 
 @dataclass(frozen=True)
@@ -85,14 +86,8 @@ def _shapes(items: Iterable[Item]) -> dict[str, tuple[int, int] | None]:
 
 
 def _shape(location: str) -> tuple[int, int] | None:
-    """From the file's header. None for a file that cannot be read, so that its batch fails alone."""
-    try:
-        with opened(location) as file:
-            try:
-                picture = Image.open(file)
-                turn = Image.Image.getexif(picture).get(ExifTags.Base.Orientation)  # PNG's own would decode it all
-            except (UnidentifiedImageError, Image.DecompressionBombError, ValueError, SyntaxError):
-                return None
-    except BadInput:
-        return None
-    return (picture.height, picture.width) if turn in _TURNED_ON_ITS_SIDE else picture.size
+    """None for a file that cannot be read, so that its batch fails alone."""
+    unreadable = (UnidentifiedImageError, Image.DecompressionBombError, ValueError, SyntaxError)
+    with suppress(BadInput), opened(location) as file, suppress(*unreadable):
+        return upright_size(file)
+    return None

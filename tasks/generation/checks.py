@@ -19,13 +19,13 @@ from stepsafe.tasks.generation.loading import (
     load_pipeline,
     locate,
     pipeline_class,
-    quantization_config,
     trained_lora,
     unloaded,
 )
 from stepsafe.tasks.inputs.fetch import local_copy
 from stepsafe.tasks.inputs.models import ModelSource, is_hub_id
 from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.specs.quantization import quantization_config
 
 
 def check_job(document: dict[str, Any], pins: dict[str, Any], arguments: list[str]) -> dict[str, Any]:
@@ -59,7 +59,7 @@ def check_pipeline(spec: GenerateJob, source: ModelSource, arguments: Collection
         raise BadInput(f"{parameters.owner} takes no LoRA weights. Remove lora.")
     if scheduler := spec.scheduler or source.index.get("scheduler", [None, None])[1]:
         check_scheduler_arguments(spec, getattr(diffusers, scheduler, None))
-    quantization_config(spec, source)
+    quantization_config(spec.quantization, source.index)
     return parameters
 
 

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import inspect
 import json
 import logging
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,10 +27,12 @@ from stepsafe.storage.errors import BadInput, StoreError, suggestion
 from stepsafe.storage.format.history import CheckpointId, position_of
 from stepsafe.storage.job import JOB_FILE, Job
 from stepsafe.tasks.inputs.fetch import local_copy
-from stepsafe.tasks.inputs.models import ModelSource, find_model, hub_refusal, is_hub_id
+from stepsafe.tasks.inputs.models import ModelSource, find_model, hub_refusal, is_hub_id, is_single_file
+from stepsafe.tasks.inputs.pretrained import pretrained
 from stepsafe.tasks.inputs.user_code import load_function
 from stepsafe.tasks.replay.pipeline import components_of
 from stepsafe.tasks.specs.generate import GenerateJob
+from stepsafe.tasks.specs.quantization import quantization_config
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +49,8 @@ class TrainedModel:
 
 def trained_model(text: str, pinned: str | None = None) -> TrainedModel | None:
     """None unless the text is a job, or JOB@STEP."""
+    if is_single_file(text):
+        return None
     url, step = parse_address(text)
     job = Job(url)
     if JOB_FILE not in _names_in(job):
@@ -211,59 +214,6 @@ def builder_arguments(spec: GenerateJob, device: str, dtypes: Mapping[str, torch
     return {name: value for name, value in offered.items() if name in names}
 
 
-def quantization_config(spec: GenerateJob, source: ModelSource) -> Any:
-    """Build a config for each component, since diffusers and transformers each have their own class for a backend."""
-    if (wanted := spec.quantization) is None:
-        return None
-    libraries = {name: value[0] for name, value in source.index.items() if isinstance(value, list) and value[0]}
-    configs = {}
-    for name in wanted.components or [name for name in libraries if name.startswith(("transformer", "unet"))]:
-        if libraries.get(name) not in ("diffusers", "transformers"):
-            raise BadInput(f'quantization names "{name}", which is not one of the models.{suggestion(name, libraries)}')
-        backends = importlib.import_module(f"{libraries[name]}.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING
-        if wanted.backend not in backends:
-            raise BadInput(f'There is no quantization backend "{wanted.backend}". Use one of {", ".join(backends)}.')
-        known = inspect.signature(backends[wanted.backend]).parameters
-        try:
-            arguments = _torchao_arguments(wanted.arguments, known) if wanted.backend == "torchao" else wanted.arguments
-            for unknown in sorted(set(arguments) - set(known)):
-                raise BadInput(f'{wanted.backend} has no argument "{unknown}" for {name}.{suggestion(unknown, known)}')
-            configs[name] = backends[wanted.backend](**arguments)
-        except (ValueError, TypeError, AttributeError, ImportError, AssertionError) as error:
-            raise BadInput(f"{wanted.backend} cannot quantize {name}: {error}") from None
-    if not configs:
-        raise BadInput("The model has no transformer or unet. Name what to quantize under quantization.components.")
-    return diffusers.PipelineQuantizationConfig(quant_mapping=configs)
-
-
-def _torchao_arguments(given: Mapping[str, Any], known: Collection[str]) -> dict[str, Any]:
-    """Build the object that TorchAoConfig wants as its `quant_type`, from a class name and that class's arguments."""
-    library = importlib.import_module("torchao.quantization")
-    base = importlib.import_module("torchao.core.config").AOBaseConfig
-    kinds = {name: kind for name, kind in vars(library).items() if isinstance(kind, type) and issubclass(kind, base)}
-    if (name := str(given.get("quant_type"))) not in kinds:
-        hint = suggestion(name, kinds) or f" Use one of {', '.join(sorted(kinds))}."
-        raise BadInput(f"torchao needs the name of a config class as quantization.arguments.quant_type.{hint}")
-    fields, own = inspect.signature(kinds[name]).parameters, {}
-    for key in sorted(set(given) - set(known)):
-        if key not in fields:
-            raise BadInput(f'{name} has no argument "{key}".{suggestion(key, [*fields, *known])}')
-        own[key] = _torchao_value(library, key, given[key])
-    return {**{key: value for key, value in given.items() if key in known}, "quant_type": kinds[name](**own)}
-
-
-def _torchao_value(library: Any, key: str, value: Any) -> Any:
-    """A job file writes a dtype as `int4`, and a granularity as `PerRow` or `{PerGroup: 32}`."""
-    if key.endswith("dtype") and isinstance(value, str):
-        return getattr(torch, value.removeprefix("torch."))
-    if not key.endswith("granularity") or value is None:
-        return value
-    name, *arguments = next(iter(value.items()), ("",)) if isinstance(value, dict) else (value,)
-    if not str(name).startswith("Per"):
-        raise BadInput(f"Write {key} as the name of a torchao granularity, such as PerRow or {{PerGroup: 32}}.")
-    return getattr(library, name)(*arguments)
-
-
 def check_scheduler_arguments(spec: GenerateJob, kind: type | None) -> None:
     """Refuse an unknown argument, which `from_config` would silently drop."""
     known = list(inspect.signature(kind).parameters) if kind else spec.scheduler_arguments
@@ -293,10 +243,9 @@ def _from_pretrained(spec: GenerateJob, source: ModelSource, dtypes: Mapping[str
     kind = pipeline_class(spec, source)
     options: dict[str, Any] = {"dtype": dict(dtypes), "variant": spec.variant}
     if not is_modular(kind):
-        quantization = quantization_config(spec, source)
-        return kind.from_pretrained(source.model, revision=source.commit, quantization_config=quantization, **options)
-    if spec.quantization:
-        raise BadInput("Quantize a modular pipeline in a function of your own: pipeline: file.py:function.")
+        return pretrained(kind, source, quantization_config(spec.quantization, source.index), **options)
+    if spec.quantization or source.configs:
+        raise BadInput("To quantize a modular pipeline or load it from one file, use pipeline: file.py:function.")
     pipeline = unloaded(kind, source)
     own = [
         name

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,13 +13,11 @@ from stepsafe.storage.status import done_batches
 from stepsafe.tasks.generation.items import Item, id_of, items_of
 from stepsafe.tasks.generation.plan import Plan
 from stepsafe.tasks.generation.preparation import argument_names, check_extras, check_tiling, new_columns, with_notes
-from stepsafe.tasks.inputs.models import ModelSource, find_model, hub_serves, is_hub_id
+from stepsafe.tasks.inputs.models import ModelSource, is_hub_id, peek_at_model
 from stepsafe.tasks.inputs.user_code import code_hash
 from stepsafe.tasks.specs.base import as_list
 from stepsafe.tasks.specs.generate import GenerateJob
 from stepsafe.tasks.specs.rows import is_input_file
-
-logger = logging.getLogger(__name__)
 
 
 def plan_generation(spec: GenerateJob) -> dict[str, Any]:
@@ -72,15 +69,9 @@ def _summary(spec: GenerateJob, job: Job, plan: Plan, items: Sequence[Item]) -> 
 
 def _source(spec: GenerateJob, pins: Mapping[str, Any]) -> ModelSource | None:
     """None if the pipeline's class cannot be known without running code, or fetching or exporting weights."""
-    if spec.builder or spec.model is None or "://" in spec.model or _check_weights(spec.model):
+    if spec.builder or spec.model is None or _check_weights(spec.model):
         return None
-    revision = pins.get("revision") or spec.revision
-    if is_hub_id(spec.model) and not hub_serves(spec.model, revision):
-        logger.warning(
-            '"%s" is not a folder, and the Hub did not serve it, so the arguments are not checked.', spec.model
-        )
-        return None
-    return find_model(spec.model, revision, modular="Modular" in (spec.pipeline or ""))
+    return peek_at_model(spec.model, pins.get("revision") or spec.revision, modular="Modular" in (spec.pipeline or ""))
 
 
 def _check_weights(location: str) -> bool:

@@ -65,6 +65,10 @@ class Outcome:
     pictures: Sequence[str] = ()
     means: Sequence[Sequence[str]] = ()
     """A table of its scores, heading first."""
+    finished: bool = True
+    completed_steps: int = 0
+    checkpoint: str | None = None
+    """A flow fills in these two, as it does for `Paused`."""
 
 
 class _PassingOn(AsSigterm):

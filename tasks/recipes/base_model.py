@@ -16,6 +16,8 @@ from stepsafe.storage.errors import BadInput, JobChanged
 from stepsafe.storage.format.sealed import json_digest
 from stepsafe.storage.job import Job
 from stepsafe.tasks.inputs.models import find_model, hub_refusal
+from stepsafe.tasks.inputs.pretrained import pretrained
+from stepsafe.tasks.specs.quantization import Quantization, quantization_config
 
 _MODEL_FILES = (".safetensors", ".bin", ".json", ".txt", ".model")
 _UNUSED_PARTS = ("safety_checker", "feature_extractor", "image_encoder")
@@ -26,10 +28,10 @@ class BaseModel:
 
     def __init__(self, source: str, revision: str | None = None) -> None:
         self.source = source
-        self._found = find_model(source, revision)
-        self.index = self._found.index
-        content = None if self._found.commit else _fingerprint(Path(self._found.model))
-        self.reference = {"source": source, "commit": self._found.commit, "xxh3": content}
+        self.found = find_model(source, revision)
+        self.index = self.found.index
+        content = None if self.found.commit else _fingerprint(Path(self.found.model))
+        self.reference = {"source": source, "commit": self.found.commit, "xxh3": content}
 
     @classmethod
     def pin(cls, source: str, revision: str | None) -> dict[str, Any]:
@@ -53,25 +55,30 @@ class BaseModel:
         return base
 
     def download(self) -> None:
-        if self._found.commit:
+        if self.found.commit:
             from diffusers import DiffusionPipeline
 
             try:
-                DiffusionPipeline.download(self.source, revision=self._found.commit, **self._left_out(()))
+                DiffusionPipeline.download(self.source, revision=self.found.commit, **self._left_out(()))
             except HfHubHTTPError as error:
-                raise hub_refusal(self.source, self._found.commit, error) from None
+                raise hub_refusal(self.source, self.found.commit, error) from None
 
-    def load(self, dtype: Any, without: Collection[str] = ()) -> Any:
-        from diffusers import DiffusionPipeline
+    def load(self, dtype: Any, without: Collection[str] = (), quantization: Quantization | None = None) -> Any:
+        import diffusers
 
         unchecked = {"requires_safety_checker": False} if "safety_checker" in self.index else {}
-        options = {"revision": self._found.commit, "dtype": dtype, **unchecked, **self._left_out(without)}
+        kind = getattr(diffusers, self.index["_class_name"] if self.found.configs else "DiffusionPipeline")
+        config = quantization_config(quantization, self.index, without)
         try:
-            return DiffusionPipeline.from_pretrained(self._found.model, **options)
+            return pretrained(kind, self.found, config, dtype, **unchecked, **self._left_out(without))
         except (OSError, ValueError) as error:
-            if self._found.commit:
+            if self.found.commit:
                 raise
             raise BadInput(f"Cannot load {self.source}: {error}") from None
+        except RuntimeError as error:
+            if "quantiz" not in str(error):
+                raise
+            raise BadInput(f"Cannot quantize {self.source}: {error}") from None
 
     def _left_out(self, names: Collection[str]) -> dict[str, None]:
         return {name: None for name in (*names, *_UNUSED_PARTS) if name in self.index}
@@ -81,6 +88,7 @@ def _fingerprint(folder: Path) -> str:
     """Models are large, so the hash is remembered for as long as the files' sizes and times stay the same."""
     found = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.suffix in _MODEL_FILES)
     paths = {path.relative_to(folder).as_posix(): path for path in sorted(found) if path.is_file()}
+    paths = {"": folder} if folder.is_file() else paths
     stats = [(name, (stat := path.stat()).st_size, stat.st_mtime_ns, stat.st_ctime_ns) for name, path in paths.items()]
     memo, key = open_files(cached_assets_path("stepsafe", "fingerprints")), json_digest([ascii(folder), stats])
     try:

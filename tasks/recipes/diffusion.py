@@ -25,7 +25,9 @@ from stepsafe.tasks.recipes.fit import (
     sample_generators,
     seeded,
 )
-from stepsafe.tasks.recipes.images import FOLDER_RULES, MODES, ImageFiles, ImageFolder
+from stepsafe.tasks.recipes.images import FOLDER_RULES, MODES, ImageFiles
+from stepsafe.tasks.recipes.optimizers import check_optimizer
+from stepsafe.tasks.recipes.samples import ImageFolder
 from stepsafe.tasks.specs.train import DiffusionParameters
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.transfer.export import unet_from
@@ -48,6 +50,7 @@ def resolve(parameters: dict[str, Any]) -> dict[str, Any]:
 def prepare(url: str, parameters: dict[str, Any]) -> None:
     settings = DiffusionParameters(**parameters)
     ImageFiles.of(Job(url), settings)
+    check_optimizer(settings)
     if settings.model:
         BaseModel.of(Job(url), settings.model, settings.revision).download()
 
@@ -64,7 +67,7 @@ def train(run: Run, **parameters: Any) -> None:
     run.metadata["pipeline"] = {"unet": _config_of(unet), "scheduler": _config_of(scheduler), "classes": classes}
 
     def loss_of(model: torch.nn.Module, batch: dict[str, Any]) -> torch.Tensor:
-        clean, generators = batch["pixels"].to(run.device), sample_generators(batch)
+        clean, generators = batch["picture"].to(run.device), sample_generators(batch)
         labels = batch["label"].to(run.device) if classes else None
         timesteps = draw_timesteps(generators, scheduler.config.num_train_timesteps).to(run.device)
         noise = randn_tensor(clean.shape, generators, run.device)

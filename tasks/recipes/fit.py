@@ -1,4 +1,4 @@
-"""The training loop that both recipes share: AdamW, a schedule, clipping, mixed precision, an EMA and sample grids."""
+"""The loop that both recipes share: an optimizer, a schedule, clipping, mixed precision, an EMA and sample grids."""
 
 from __future__ import annotations
 
@@ -13,7 +13,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DistributedDataParallel
 
 from stepsafe.storage.job import Job
-from stepsafe.tasks.recipes.images import ImageFolder
+from stepsafe.tasks.recipes.optimizers import optimizer_for
+from stepsafe.tasks.recipes.samples import ImageFolder, by_shape
 from stepsafe.tasks.specs.train import RecipeParameters
 from stepsafe.tasks.training.run import Run
 from stepsafe.tasks.transfer.weights import DTYPES
@@ -117,14 +118,20 @@ def grid_path(step: int) -> str:
 
 
 def fit(
-    run: Run, settings: RecipeParameters, model: Any, images: ImageFolder, loss_of: Loss, draw_grid: Callable[[], bytes]
+    run: Run,
+    settings: RecipeParameters,
+    model: Any,
+    images: ImageFolder,
+    loss_of: Loss,
+    draw_grid: Callable[[], bytes],
+    text_encoder_rate: float | None = None,
 ) -> None:
     """Train the parameters of `model` that require gradients. The others are not stored."""
     if settings.gradient_checkpointing:
         model.enable_gradient_checkpointing()
     parallel = run.parallelize(model.train())
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, lr=settings.learning_rate, weight_decay=settings.weight_decay)
+    optimizer = optimizer_for(settings, _groups(model, text_encoder_rate))
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, partial(rate_factor, settings))
     scaler = torch.amp.GradScaler(run.device.type, enabled=settings.precision == "fp16")
     ema = MovingAverage(model, settings.ema_decay) if settings.ema_decay else None
@@ -133,7 +140,7 @@ def fit(
         model=parallel,
         optimizer=optimizer,
         scheduler=scheduler,
-        omit=[parameter for parameter in model.parameters() if not parameter.requires_grad],
+        omit=_rebuilt_by_loading(model),
         **{name: value for name, value in optional.items() if value is not None},
     )
     for step in run.steps(
@@ -142,11 +149,15 @@ def fit(
         batch_size=settings.batch_size,
         accumulate=settings.accumulate,
         workers=settings.workers,
+        collate=by_shape,
     ):
         total = torch.zeros((), device=run.device)
-        for batch in step.batches:
-            with _exchanging_gradients(parallel, batch is step.batches[-1]):
-                loss = loss_of(parallel, batch) * step.weight / len(step.batches)
+        parts = [part for batch in step.batches for part in batch]
+        if images.has_buckets and run.world_size > 1:
+            parts = _as_many_as_other_ranks(parts)
+        for number, (part, share) in enumerate(parts, 1):
+            with _exchanging_gradients(parallel, number == len(parts)):
+                loss = loss_of(parallel, part) * (share * step.weight) / len(step.batches)
                 scaler.scale(loss).backward()
             total += loss.detach()
         if settings.max_grad_norm is not None:
@@ -161,6 +172,25 @@ def fit(
             ema.update()
         if settings.sample_every and step.every(settings.sample_every):
             _publish_grid(run, model, ema, draw_grid, step.index + 1)
+
+
+def _groups(model: torch.nn.Module, text_encoder_rate: float | None) -> list[dict[str, Any]]:
+    trainable = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    text = [trainable.pop(name) for name in list(trainable) if text_encoder_rate and name.startswith("text_encoder")]
+    return [{"params": list(trainable.values())}, *([{"params": text, "lr": text_encoder_rate}] if text else [])]
+
+
+def _rebuilt_by_loading(model: torch.nn.Module) -> list[Any]:
+    """The frozen weights, and the scales that a quantized layer keeps beside them."""
+    own = {name for name, _ in (*model.named_parameters(remove_duplicate=False), *model.named_buffers())}
+    scales = [f"model.{key}" for key in model.state_dict() if key not in own]
+    return [*(parameter for parameter in model.parameters() if not parameter.requires_grad), *scales]
+
+
+def _as_many_as_other_ranks(parts: list[tuple[Any, float]]) -> list[tuple[Any, float]]:
+    """Ranks talk in each pass through the model, so one with fewer shapes repeats a part, with no weight."""
+    torch.distributed.all_reduce(most := torch.tensor(len(parts)), torch.distributed.ReduceOp.MAX)
+    return [*parts, *[(parts[0][0], 0.0)] * (int(most) - len(parts))]
 
 
 def _exchanging_gradients(model: torch.nn.Module, now: bool) -> AbstractContextManager[Any]:

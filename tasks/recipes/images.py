@@ -1,4 +1,4 @@
-"""A folder of images and their captions as a data set: on disk, on any fsspec URL, or zipped."""
+"""A folder of images and their captions: on disk, on any fsspec URL, or zipped."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import re
 import unicodedata
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -19,8 +19,6 @@ from pathlib import Path
 from typing import Any
 
 import fsspec
-import numpy as np
-import torch
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stepsafe.storage.backends import open_files
@@ -37,6 +35,7 @@ from stepsafe.tasks.inputs.text import (
     read_table,
     warn_unless_unicode,
 )
+from stepsafe.tasks.media import upright_size
 from stepsafe.tasks.specs.base import GOES_ON_AS_BEGUN
 from stepsafe.tasks.specs.train import RecipeParameters, no_data_at
 
@@ -48,7 +47,6 @@ logger = logging.getLogger(__name__)
 FOLDER_RULES = {"folder_rules": 2}
 """Goes into a new job's resolved settings. A job without it was begun by release 0.1."""
 
-_MOST_REPEATS = 1000
 _CAPTION_SUFFIXES = (".txt", ".caption", ".tags")
 _TABLES = ("metadata.jsonl", "metadata.csv")
 _EXAMPLE = '{"file_name": "a.jpg", "text": "..."}'
@@ -106,7 +104,7 @@ class DataFolder:
 
         def fetch(name: str) -> None:
             try:
-                data = (self._fetched[name].local() if self._fetched else self._path(name)).read_bytes()
+                data = (self._fetched[name].local() if self._fetched else self.path(name)).read_bytes()
             except (OSError, StoreUnavailable) as error:
                 if isinstance(error, StoreUnavailable) and not isinstance(error.__cause__, _UNREADABLE):
                     raise
@@ -127,7 +125,7 @@ class DataFolder:
         return hashes
 
     def read(self, name: str) -> bytes:
-        path = self._path(name)
+        path = self.path(name)
         with suppress(FileNotFoundError):
             if digest(data := path.read_bytes()) == self._hashes[name]:
                 return data
@@ -136,7 +134,7 @@ class DataFolder:
         self._cache.delete(self._index_name)
         raise AttemptFailed(f"{path} was changed or removed during training. The next attempt reads the folder anew.")
 
-    def _path(self, name: str) -> Path:
+    def path(self, name: str) -> Path:
         return self._fetched[name].target if self._fetched else Path(self.locate(name))
 
     def _read_index(self) -> dict[str, list[str]]:
@@ -146,7 +144,7 @@ class DataFolder:
             return {}
 
     def _is_current(self, name: str, known: list[str] | None) -> bool:
-        return known is not None and known[0] == self._versions[name] and self._path(name).exists()
+        return known is not None and known[0] == self._versions[name] and self.path(name).exists()
 
 
 def _is_hidden(name: str) -> bool:
@@ -202,7 +200,7 @@ def read_captions(folder: DataFolder, images: list[str], default: str | None, ol
     """
     tables = [name for name in folder.names if posixpath.basename(name).lower() in _TABLES]
     suffixes = (".txt",) if old_rules and default is not None else _CAPTION_SUFFIXES
-    texts = {_key(name): name for name in folder.names if name.lower().endswith(suffixes)}
+    texts = {plain_name(name): name for name in folder.names if name.lower().endswith(suffixes)}
     beside = {image: _text_beside(image, texts) for image in images}
     folder.take([*tables, *filter(None, beside.values())])
     encodings: dict[str, str] = {}
@@ -230,13 +228,15 @@ def read_captions(folder: DataFolder, images: list[str], default: str | None, ol
     return captions
 
 
-def _key(name: str) -> str:
+def plain_name(name: str) -> str:
     """Returns a form in which all systems' spellings of a name are equal, whatever their accents, case or slashes."""
     return unicodedata.normalize("NFC", posixpath.normpath(name.strip().replace("\\", "/"))).casefold()
 
 
 def _text_beside(image: str, texts: dict[str, str]) -> str | None:
-    names = (_key(stem + suffix) for suffix in _CAPTION_SUFFIXES for stem in (posixpath.splitext(image)[0], image))
+    names = (
+        plain_name(stem + suffix) for suffix in _CAPTION_SUFFIXES for stem in (posixpath.splitext(image)[0], image)
+    )
     return next((texts[name] for name in names if name in texts), None)
 
 
@@ -245,7 +245,7 @@ def _tidy(caption: str) -> str:
 
 
 def _from_tables(folder: DataFolder, tables: dict[str, str], images: list[str]) -> dict[str, str]:
-    exact, loosely = set(images), {_key(image): image for image in images}
+    exact, loosely = set(images), {plain_name(image): image for image in images}
     captions: dict[str, str] = {}
     for table, text in tables.items():
         strays = []
@@ -253,7 +253,7 @@ def _from_tables(folder: DataFolder, tables: dict[str, str], images: list[str]) 
             for line, row in _csv_rows(text) if table.lower().endswith(".csv") else json_lines(text, _EXAMPLE):
                 file, caption = _cell(line, row, _FILE_COLUMNS), _tidy(_cell(line, row, _TEXT_COLUMNS))
                 path = posixpath.join(posixpath.dirname(table), file)
-                if (image := path if path in exact else loosely.get(_key(path))) is None:
+                if (image := path if path in exact else loosely.get(plain_name(path))) is None:
                     strays.append(f"{file} (line {line})")
                 elif caption and captions.setdefault(image, caption) != caption:
                     raise LineProblem(line, f"{file} already has another caption. Keep one")
@@ -308,7 +308,7 @@ class ImageFiles:
         self.folder, self._old_rules = DataFolder(url), old_rules
         found = [name for name in self.folder.names if name.lower().endswith(SUFFIXES)]
         hashes = self.folder.take(found, check=self._decode)
-        stems = {_key(posixpath.splitext(name)[0]) for name in found}
+        stems = {plain_name(posixpath.splitext(name)[0]) for name in found}
         self._masks = [name for name in found if self._is_mask(name, stems)]
         left_out = set() if old_rules else set(self._masks)
         self.hashes = {name: content for name, content in hashes.items() if name not in left_out}
@@ -324,7 +324,7 @@ class ImageFiles:
 
     def _is_mask(self, name: str, stems: set[str]) -> bool:
         """OneTrainer's names are enough. Others may be a photo of a mask, so they also need an image and no colour."""
-        stem = _key(posixpath.splitext(name)[0])
+        stem = plain_name(posixpath.splitext(name)[0])
         if stem.endswith(("-masklabel", "-condlabel")):
             return True
         bare = re.sub(r"[-_.]mask$", "", stem)
@@ -340,10 +340,10 @@ class ImageFiles:
         elif self._masks:
             logger.warning("These are masks, and are left out. Each image is trained on whole: %s.", some(self._masks))
         repeated = sorted({posixpath.dirname(name) for name in self.names if repeats_of(name) != 1})
-        if repeated and not settings.folder_repeats:
+        if repeated and not settings.repeats:
             logger.warning(
                 "Each image is used once an epoch. If the numbers in these folders' names are repeats, "
-                "start a job with folder_repeats: true: %s.",
+                "start a job with repeats: folder_names: %s.",
                 some(repeated),
             )
 
@@ -351,6 +351,10 @@ class ImageFiles:
         logger.warning(
             f"{self.folder.url} now reads differently. In this job {what}: {some(names)}. {GOES_ON_AS_BEGUN}"
         )
+
+    def sizes(self) -> dict[str, tuple[int, int]]:
+        with ThreadPoolExecutor(_THREADS) as threads:
+            return dict(zip(self.names, threads.map(upright_size, map(self.folder.path, self.names)), strict=True))
 
     def open(self, name: str) -> Image.Image:
         return self._decode(name, self.folder.read(name))
@@ -394,62 +398,3 @@ def class_of(name: str) -> str:
 
 def _naturally(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split("([0-9]+)", name))], name
-
-
-class ImageFolder:
-    """Samples by file name, with "//2" after it for a second repeat. Run seeds the global generators for each."""
-
-    def __init__(
-        self,
-        files: ImageFiles,
-        settings: RecipeParameters,
-        side: int,
-        channels: int = 3,
-        classes: Sequence[str] = (),
-        captions: dict[str, str] | None = None,
-    ) -> None:
-        self._files, self._settings, self._side, self._mode = files, settings, side, MODES[channels]
-        self._labels = {name: label for label, name in enumerate(classes)}
-        self._captions = captions or {}
-        self._repeats = {name: repeats_of(name) if settings.folder_repeats else 1 for name in files.names}
-        if too_many := {posixpath.dirname(name) for name, count in self._repeats.items() if count > _MOST_REPEATS}:
-            raise BadInput(f"A folder may ask for {_MOST_REPEATS} repeats. Rename {some(sorted(too_many))}.")
-        if classes and (new := [name for name in files.classes() if name not in self._labels]):
-            raise BadInput(
-                f"{files.folder.url} has classes that this job did not start with: {some(new)}. "
-                "The model has no place for them: move them away, or start a new job."
-            )
-
-    def listing(self) -> dict[str, str]:
-        return {
-            f"{name}//{turn}" if turn > 1 else name: (
-                digest(f"{content} {self._captions[name]}".encode()) if self._captions else content
-            )
-            for name, content in self._files.hashes.items()
-            for turn in range(1, self._repeats[name] + 1)
-        }
-
-    def __getitem__(self, key: str) -> dict[str, Any]:
-        name = key if key in self._repeats else key.rpartition("//")[0]
-        seed, across, down, flip = int(torch.randint(1 << 32, ())), *torch.rand(3).tolist()
-        image = _converted(self._files.open(name), self._mode)
-        if image.size != (self._side, self._side):
-            centre = (across, down) if self._settings.random_crop else (0.5, 0.5)
-            image = ImageOps.fit(image, (self._side, self._side), Image.Resampling.LANCZOS, centering=centre)
-        if self._settings.random_flip and flip < 0.5:
-            image = ImageOps.mirror(image)
-        pixels = np.asarray(image, np.float32).reshape(self._side, self._side, -1) / 127.5 - 1
-        sample: dict[str, Any] = {"pixels": torch.from_numpy(pixels.transpose(2, 0, 1).copy()), "seed": seed}
-        if self._labels:
-            sample["label"] = self._labels[class_of(name)]
-        if self._captions:
-            sample["caption"] = self._captions[name]
-        return sample
-
-
-def _converted(image: Image.Image, mode: str) -> Image.Image:
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey at 255
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) // 257).astype(np.uint8))
-    if image.has_transparency_data and mode != "RGBA":
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image if image.mode == mode else image.convert(mode)

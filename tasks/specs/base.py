@@ -114,6 +114,8 @@ def resolve_location(text: str, info: ValidationInfo) -> str:
 
 
 Name = Annotated[str, BeforeValidator(_name)]
+Names = Annotated[list[str], BeforeValidator(as_list)]
+Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 _TEXT_OR_NUMBER = WithJsonSchema({"anyOf": [{"type": "string"}, {"type": "number"}]})
 Duration = Annotated[float, Field(gt=0), BeforeValidator(parse_duration), _TEXT_OR_NUMBER]
 Overhead = Annotated[float, Field(gt=0, lt=1), BeforeValidator(parse_overhead), _TEXT_OR_NUMBER]

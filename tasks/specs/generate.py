@@ -18,6 +18,8 @@ from stepsafe.tasks.specs.base import (
     Device,
     JobSpec,
     LivenessSpec,
+    Names,
+    Options,
     ResourcesSpec,
     Spec,
     absolute_location,
@@ -28,6 +30,7 @@ from stepsafe.tasks.specs.base import (
 )
 from stepsafe.tasks.specs.grid import WEIGHTS, Cell, clean_grid
 from stepsafe.tasks.specs.ids import Ids
+from stepsafe.tasks.specs.quantization import Quantization
 from stepsafe.tasks.specs.rows import LARGEST_SEED, MOST_ITEMS, clean_row, with_inputs_located
 
 _DTYPES = {"fp32": "float32", "fp16": "float16", "half": "float16", "bf16": "bfloat16"}
@@ -100,8 +103,6 @@ def _devices(value: Any) -> Any:
 
 
 Source = Annotated[str, Field(min_length=1), AfterValidator(resolve_location)]
-Names = Annotated[list[str], BeforeValidator(as_list)]
-Options = Annotated[dict[str, Any], BeforeValidator(lambda value: {} if value is None else value)]
 
 
 class Lora(Spec):
@@ -136,12 +137,6 @@ class Output(Spec):
     quality: int = Field(default=90, ge=1, le=100, description="For jpeg and webp, from 1 to 100.")
 
 
-class Quantization(Spec):
-    backend: str = Field(description="One of diffusers' backends, such as bitsandbytes_4bit.")
-    arguments: Options = Field(description="Passed to the backend's config, such as load_in_4bit: true.")
-    components: Names = Field(default_factory=list, description="Which models to quantize. Default: the denoisers.")
-
-
 class GenerateCheckpoints(CheckpointSpec):
     """How often to save. With no interval given, the newest step is saved whenever the last save has landed."""
 
@@ -169,7 +164,9 @@ class GenerateJob(JobSpec):
     first_keys = ("name", "prompts", "model", "count", "steps", "seed", "arguments", "lora", "batch_size")
 
     kind: Literal["generate"] = Field("generate", description="The kind of job.")
-    model: Source | None = Field(None, description="A hub id, a folder, a URL, or a training job (JOB or JOB@STEP).")
+    model: Source | None = Field(
+        None, description="A hub id, a folder, a .safetensors file, a URL, or a training job (JOB or JOB@STEP)."
+    )
     revision: str | None = Field(None, description="The branch, tag or commit of a hub model. Pinned when first run.")
     variant: str | None = Field(None, description="Which weight files to load, such as fp16.")
     pipeline: Annotated[str, AfterValidator(_pipeline)] | None = Field(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -18,19 +19,41 @@ from stepsafe.tasks.specs.base import (
     Duration,
     JobSpec,
     Location,
+    Options,
     ResourcesSpec,
     Spec,
     as_keyword,
     as_list,
     resolve_location,
 )
+from stepsafe.tasks.specs.quantization import Quantization
 
 Model = Annotated[str, AfterValidator(resolve_location)]
 Trackers = Annotated[
     list[Annotated[Literal["tensorboard", "wandb"], BeforeValidator(as_keyword)]], BeforeValidator(as_list)
 ]
 
+MOST_REPEATS = 1000
+OPTIMIZERS = {
+    "adamw": "torch.optim:AdamW",
+    "adafactor": "transformers.optimization:Adafactor",
+    "adamw8bit": "bitsandbytes.optim:AdamW8bit",
+    "prodigy": "prodigyopt:Prodigy",
+}
+
 _FREE_IN_USERS_RECIPES = ("total_steps", "workers")
+# Release 0.1 stored its jobs without these keys, so they count only where they are set.
+_LATER_PARAMETERS = {"repeats", "buckets", "cache_latents", "optimizer", "optimizer_arguments"}
+_LATER_PARAMETERS |= {"text_encoder_learning_rate", "caption_dropout", "quantization"}
+
+
+def _optimizer(text: str) -> str:
+    if (name := re.sub(r"[\s_-]", "", text.lower())) in OPTIMIZERS:
+        return name
+    if not re.fullmatch(r"[\w.]+(?<!\.py):\w+", text.strip()):
+        hint = suggestion(name, OPTIMIZERS)
+        raise ValueError(f'"{text[:100]}" is none of {", ".join(OPTIMIZERS)}, nor package.module:Class.{hint}')
+    return text.strip()
 
 
 class RecipeParameters(Spec):
@@ -43,16 +66,22 @@ class RecipeParameters(Spec):
     )
     random_crop: bool = Field(False, description="Crop at a random place rather than in the centre.")
     random_flip: bool = Field(False, description="Mirror half of the images.")
-    folder_repeats: bool = Field(False, description="Use each image in a folder such as 5_fox five times an epoch.")
+    repeats: Literal["folder_names"] | dict[str, Annotated[int, Field(ge=0, le=MOST_REPEATS)]] | None = Field(
+        None, description="How often an epoch uses a folder's images: {folder: n}, or folder_names to read 10_name."
+    )
     total_steps: int = Field(1000, gt=0, description="Optimizer steps. Raising it extends the job in place.")
     batch_size: int = Field(16, gt=0, description="Images in a batch, over all processes.")
     accumulate: int = Field(1, gt=0, description="Batches in an optimizer step.")
-    learning_rate: float = Field(1e-4, gt=0, description="AdamW's rate after the warm-up.")
+    learning_rate: float = Field(1e-4, gt=0, description="The rate after the warm-up. For prodigy, it is 1.")
+    optimizer: Annotated[str, AfterValidator(_optimizer)] = Field(
+        "adamw", description="adamw, adafactor, adamw8bit, prodigy, or package.module:Class."
+    )
+    optimizer_arguments: Options = Field(default_factory=dict, description="Passed to the optimizer's class.")
     lr_schedule: Literal["constant", "cosine", "linear"] = Field(
         "constant", description="cosine and linear fall to zero at total_steps."
     )
     warmup_steps: int = Field(0, ge=0, description="Steps over which the rate rises to learning_rate.")
-    weight_decay: float = Field(0.01, ge=0, description="AdamW's weight decay.")
+    weight_decay: float = Field(0.01, ge=0, description="The optimizer's weight decay.")
     max_grad_norm: float | None = Field(1.0, gt=0, description="Clip gradients to this norm; null for no clipping.")
     ema_decay: float | None = Field(
         0.999, gt=0, lt=1, description="The decay of the weights' moving average; null to keep none."
@@ -64,6 +93,13 @@ class RecipeParameters(Spec):
     workers: int = Field(0, ge=0, description="Processes that load images.")
     sample_every: int | None = Field(None, gt=0, description="Draw a grid of samples after every so many steps.")
     sample_steps: int = Field(20, gt=0, le=1000, description="Denoising steps for a sample.")
+
+    @model_validator(mode="after")
+    def _rate_of_prodigy(self) -> Self:
+        """It finds its own rate, and multiplies that by this one."""
+        if self.optimizer == "prodigy" and "learning_rate" not in self.model_fields_set:
+            self.learning_rate = 1.0
+        return self
 
 
 class DiffusionParameters(RecipeParameters):
@@ -87,7 +123,7 @@ class DiffusionParameters(RecipeParameters):
 class LoraParameters(RecipeParameters):
     """Fine-tune Stable Diffusion, SDXL or Flux with low-rank adapters."""
 
-    model: Model = Field(description="The base pipeline: hub id, folder or URL.")
+    model: Model = Field(description="The base pipeline: hub id, folder, URL, or one .safetensors file.")
     prompt: str | None = Field(None, description="The caption of every image that has none of its own.")
     rank: int = Field(16, gt=0, description="The adapters' rank.")
     alpha: float | None = Field(None, gt=0, description="The adapters are scaled by alpha / rank. Default: the rank.")
@@ -98,6 +134,19 @@ class LoraParameters(RecipeParameters):
     sample_prompts: list[str] = Field(
         default_factory=list, max_length=64, description="A grid's prompts. Default: the first four captions."
     )
+    buckets: bool = Field(False, description="Keep each picture's shape, at about resolution squared pixels.")
+    cache_latents: bool = Field(False, description="Encode each picture once, and keep the VAE off the device.")
+    text_encoder_learning_rate: float | None = Field(
+        None, gt=0, description="Also train adapters on the CLIP encoders."
+    )
+    caption_dropout: float = Field(0.0, ge=0, le=1, description="The share of samples trained with an empty caption.")
+    quantization: Quantization | None = Field(None, description="Quantize the frozen base as it loads.")
+
+    @model_validator(mode="after")
+    def _one_crop_to_cache(self) -> Self:
+        if self.cache_latents and self.random_crop:
+            raise ValueError("cache_latents encodes one crop of each picture, so random_crop cannot go with it")
+        return self
 
 
 def no_data_at(url: str) -> BadInput:
@@ -235,12 +284,24 @@ class TrainJob(JobSpec):
             return recipe.parameters.model_validate(value, context=info.context).model_dump(mode="json")
         return _with_paths_resolved(value, info)
 
+    @model_validator(mode="after")
+    def _whole_tensors_where_needed(self) -> Self:
+        if self.recipe in BUILT_IN and self.resources.processes > 1 and self.resources.strategy == "fsdp":
+            optimizer = self.parameters["optimizer"]
+            if self.parameters.get("quantization") or optimizer in OPTIMIZERS.keys() - {"adamw"}:
+                what = "quantization" if self.parameters.get("quantization") else optimizer
+                raise ValueError(f"{what} cannot work on the shards of strategy: fsdp. Use ddp")
+        return self
+
     def definition(self) -> dict[str, Any]:
         """Leaves out the folder of the recipe's file, since a deployed run has its copy in another."""
         free = BUILT_IN[self.recipe].free if self.recipe in BUILT_IN else _FREE_IN_USERS_RECIPES
         parameters = self.model_dump(mode="json")["parameters"]
-        if self.recipe in BUILT_IN and not parameters["folder_repeats"]:
-            del parameters["folder_repeats"]  # release 0.1 stored its jobs without this key
+        for name in _LATER_PARAMETERS & parameters.keys() if self.recipe in BUILT_IN else ():
+            if parameters[name] == BUILT_IN[self.recipe].parameters.model_fields[name].get_default(
+                call_default_factory=True
+            ):
+                del parameters[name]
         return {
             "recipe": os.path.basename(self.recipe),
             "seed": self.seed,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import numbers
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -16,6 +17,8 @@ from torch.optim.swa_utils import SWALR
 from stepsafe.tasks.training.members import KERNEL_CHOICES, Member, OptimizerMember, StatefulMember
 
 Recorded = dict[str, dict[str, str]]  # by object and by key, each value as text
+
+_SCHEDULED = re.compile(r"(^|_)(lr|momentum|betas)$")
 
 
 class Change(NamedTuple):
@@ -117,6 +120,10 @@ class FreshSettings:
         for member, fresh in schedules:
             member.value.load_state_dict(copy.deepcopy(fresh))  # loading may take its argument apart
         built = [(owner, index, fresh) for owner, index, fresh in self._groups.values() if owner.value is optimizer]
+        reached = [
+            copy.deepcopy({key: optimizer.param_groups[index].get(key, fresh[key]) for key in fresh})
+            for _, index, fresh in built
+        ]
         for owner, index, settings in built:
             owner.set_options(index, copy.deepcopy(settings))
         # Groups that were added in training did not follow the schedule from its start, so they stay as they are.
@@ -128,6 +135,10 @@ class FreshSettings:
                 for done in range(max(distance for _, distance in turn)):
                     for scheduler in (scheduler for scheduler, distance in turn if done < distance):
                         scheduler.step()
+        # Some optimizers keep what they have learnt among their options, as Prodigy does its step size.
+        for (owner, index, settings), options in zip(built, reached, strict=True):
+            untouched = {key for key in settings if _text(optimizer.param_groups[index][key]) == _text(settings[key])}
+            owner.set_options(index, {key: options[key] for key in untouched if not _SCHEDULED.search(str(key))})
         optimizer.param_groups.extend(added)
         for member, state in saved if added else ():
             for key in ("base_lrs", "_last_lr"):

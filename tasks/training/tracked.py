@@ -122,11 +122,12 @@ class Tracked:
 def _select(argument: str, selectors: Selector | Iterable[Selector], weights: dict[Path, torch.Tensor]) -> set[Path]:
     """The paths of the chosen tensors, under every name that they have."""
     known = {id(weight) for weight in weights.values()}
+    named = [(f"{dotted(path)}.", id(weight)) for path, weight in weights.items()]
     chosen: set[int] = set()
     for selector in [selectors] if isinstance(selectors, str | torch.Tensor | nn.Module) else selectors:
         hint = ""
         if isinstance(selector, str):
-            found = {id(weight) for path, weight in weights.items() if f"{dotted(path)}.".startswith(f"{selector}.")}
+            found = {weight for name, weight in named if name.startswith(f"{selector}.")}
             what, hint = f'"{selector}"', "" if found else suggestion(selector, map(dotted, weights))
         else:
             tensors = [*selector.parameters(), *selector.buffers()] if isinstance(selector, nn.Module) else [selector]

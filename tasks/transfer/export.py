@@ -17,6 +17,7 @@ from stepsafe.storage.backends import on_hub, open_files
 from stepsafe.storage.backends.hub import HubUpload
 from stepsafe.storage.errors import BadInput
 from stepsafe.storage.job import Job
+from stepsafe.tasks.transfer.lora_file import for_diffusers, for_kohya
 from stepsafe.tasks.transfer.scratch import scratch_folder
 from stepsafe.tasks.transfer.weights import Choice, Weights, with_weights
 
@@ -74,17 +75,6 @@ def write_pipeline(folder: Path, described: dict[str, Any], tensors: dict[str, t
         DDPMPipeline(unet, scheduler).save_pretrained(folder)
 
 
-def lora_tensors(described: dict[str, Any], tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    adapters = {name: tensor for name, tensor in tensors.items() if ".lora_" in name}
-    return {f"{described['denoiser']}.{name.replace('.default.', '.')}": tensor for name, tensor in adapters.items()}
-
-
-def lora_header(described: dict[str, Any]) -> dict[str, str]:
-    """`load_lora_weights` reads the rank and alpha here. Without them it would take alpha to be the rank."""
-    config = {f"{described['denoiser']}.{key}": value for key, value in described["config"].items()}
-    return {"lora_adapter_metadata": json.dumps(config, sort_keys=True), "base_model": json.dumps(described["base"])}
-
-
 @dataclass(frozen=True)
 class Exported:
     destination: str
@@ -102,6 +92,7 @@ def export(
     choice: Choice | None = None,
     dtype: str | None = None,
     metadata: Mapping[str, str] | None = None,
+    as_kohya: bool = False,
 ) -> Exported:
     """A destination that ends in .safetensors is one file. Any other is a folder."""
     if destination.lower().endswith((".pt", ".pth", ".ckpt", ".bin", ".pkl")):
@@ -115,7 +106,11 @@ def export(
         is_pipeline = "pipeline" in weights.metadata and not destination.endswith(_SUFFIX)
         if is_pipeline and (metadata or choice.trainable_only):
             raise BadInput(f"--metadata and --trainable-only are for one file. End the destination in {_SUFFIX}.")
-        return write_export(weights, destination, _header(job, weights) | dict(metadata or {}))
+        if as_kohya and "lora" not in weights.metadata:
+            raise BadInput(
+                f"--format kohya is for the adapters of a `lora` job, and {job.url} gives none. Leave it out."
+            )
+        return write_export(weights, destination, _header(job, weights) | dict(metadata or {}), as_kohya)
 
     return with_weights(job, step, choice, write)
 
@@ -126,17 +121,16 @@ def export_into_job(url: str) -> str:
     return IN_JOB
 
 
-def write_export(weights: Weights, destination: str, header: Mapping[str, str]) -> Exported:
+def write_export(weights: Weights, destination: str, header: Mapping[str, str], as_kohya: bool = False) -> Exported:
     folder, name = destination, None
     if destination.endswith(_SUFFIX):
         folder, slash, name = destination.rpartition("/")
         folder = folder or slash or "."
     with scratch_folder() as staged:
         form = "safetensors"
-        if lora := weights.metadata.get("lora"):
-            form = "lora"
-            adapters = replace(weights, tensors=lora_tensors(lora, weights.tensors))
-            write_weights(staged / (name or LORA_FILE), adapters, {**lora_header(lora), **header})
+        if "lora" in weights.metadata:
+            form, (adapters, own) = ("kohya", for_kohya(weights)) if as_kohya else ("lora", for_diffusers(weights))
+            write_weights(staged / (name or LORA_FILE), adapters, {**own, **header})
         elif name is None and "pipeline" in weights.metadata:
             form = "pipeline"
             write_pipeline(staged, weights.metadata["pipeline"], dict(weights.values()))

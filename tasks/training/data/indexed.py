@@ -6,7 +6,7 @@ import functools
 import json
 import logging
 import zlib
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -41,6 +41,8 @@ class Catalogue:
 
     size: int
     listing: Mapping[str, str] | None = None
+    groups: Sequence[Any] | None = None
+    """Where the data set has `stepsafe_group(key)`, each sample's group. A batch is of one group wherever it can be."""
 
     @classmethod
     def of(cls, data: Any) -> Catalogue:
@@ -50,20 +52,17 @@ class Catalogue:
         catalogue = cls(len(data if listing is None else listing), listing)
         if catalogue.size == 0:
             raise BadInput("The data set is empty.")
-        return catalogue
+        groups = [data.stepsafe_group(key) for key in catalogue.keys] if hasattr(data, "stepsafe_group") else None
+        return cls(catalogue.size, listing, groups)
 
     @classmethod
     def from_state(cls, state: Mapping[str, Any]) -> Catalogue:
-        packed = state["listing"]
-        return cls(state["size"], None if packed is None else json.loads(zlib.decompress(packed.numpy().tobytes())))
+        return cls(state["size"], _unpacked(state["listing"]), _unpacked(state.get("groups")))
 
     @functools.cached_property
     def state(self) -> dict[str, Any]:
-        if self.listing is None:
-            return {"size": self.size, "listing": None}
-        # As a tensor, a million names stay out of the manifest.
-        packed = bytearray(zlib.compress(json.dumps(self.listing).encode(), level=1))
-        return {"size": self.size, "listing": torch.frombuffer(packed, dtype=torch.uint8)}
+        groups = {} if self.groups is None else {"groups": _packed(self.groups)}
+        return {"size": self.size, "listing": None if self.listing is None else _packed(self.listing), **groups}
 
     @functools.cached_property
     def keys(self) -> Sequence[int | str]:
@@ -73,6 +72,15 @@ class Catalogue:
         return key in (self.keys if self.listing is None else self.listing)
 
 
+def _packed(value: Any) -> torch.Tensor:
+    """As a tensor, a million names stay out of the manifest."""
+    return torch.frombuffer(bytearray(zlib.compress(json.dumps(value).encode(), level=1)), dtype=torch.uint8)
+
+
+def _unpacked(packed: torch.Tensor | None) -> Any:
+    return None if packed is None else json.loads(zlib.decompress(packed.numpy().tobytes()))
+
+
 class SampleOrder:
     """The samples of every epoch, from a position on.
 
@@ -80,10 +88,16 @@ class SampleOrder:
     """
 
     def __init__(
-        self, current: Catalogue, seed: int, shuffle: bool, start: DataPosition, begun: Catalogue | None
+        self,
+        current: Catalogue,
+        seed: int,
+        shuffle: bool,
+        start: DataPosition,
+        begun: Catalogue | None,
+        batch_size: int = 1,
     ) -> None:
         self._current = current
-        self._seed = seed
+        self._seed, self._batch_size = seed, batch_size
         self._shuffle = shuffle
         self._start = start
         self._begun = begun if begun is not None and start.offset else current
@@ -97,7 +111,7 @@ class SampleOrder:
         epoch, first = self._start
         while True:
             catalogue = self.catalogue(epoch)
-            places = self._places(epoch, catalogue.size)
+            places = self._places(epoch, catalogue)
             for offset in range(first, catalogue.size):
                 key = catalogue.keys[places[offset]]
                 if key in self._current:
@@ -105,10 +119,21 @@ class SampleOrder:
                     yield Draw(key, DataPosition(epoch + 1, 0) if ended else DataPosition(epoch, offset + 1))
             epoch, first = epoch + 1, 0
 
-    def _places(self, epoch: int, size: int) -> Any:
+    def _places(self, epoch: int, catalogue: Catalogue) -> Any:
         # RandomState, because NumPy promises never to change its stream.
-        shuffler = np.random.RandomState(derive_seed(self._seed, "order", epoch))
-        return shuffler.permutation(size) if self._shuffle else range(size)
+        shuffler, size = np.random.RandomState(derive_seed(self._seed, "order", epoch)), self._batch_size
+        places = shuffler.permutation(catalogue.size) if self._shuffle else range(catalogue.size)
+        if catalogue.groups is None:
+            return places
+        groups = defaultdict(list)
+        for place in places:
+            groups[catalogue.groups[place]].append(place)
+        whole = [each[at : at + size] for each in groups.values() for at in range(0, len(each) - size + 1, size)]
+        rest = [place for each in groups.values() for place in each[len(each) - len(each) % size :]]
+        # The first few fill up the last batch of the epoch before, so that the whole batches are not cut in two.
+        lacking = -epoch * catalogue.size % size
+        ordered = [*(place for number in shuffler.permutation(len(whole)) for place in whole[number]), *rest]
+        return [*ordered[-lacking:], *ordered[:-lacking]] if lacking else ordered
 
 
 def _report_changes(old: Catalogue, new: Catalogue, joining: int) -> None:
@@ -154,7 +179,7 @@ class IndexedFeed(MapFeed):
         if skipped:
             self._at = DataPosition(*divmod(skipped * size, self._catalogue.size))
         begun = Catalogue.from_state(self._start) if self._start else None
-        self._order = SampleOrder(self._catalogue, self._job_seed, self._batching.shuffle, self._at, begun)
+        self._order = SampleOrder(self._catalogue, self._job_seed, self._batching.shuffle, self._at, begun, size)
         self._requested: deque[DataPosition] = deque()
         self._weight = self._part.weight(size)
         self._replies = self._start_workers(IndexReader(self._batching.data, self._batching.collate, self._seed))

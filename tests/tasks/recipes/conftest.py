@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from tests.tasks.recipes.helpers import save_base, write_images
+from tests.tasks.recipes.helpers import save_base, write_images, write_photos
 
 
 @pytest.fixture(scope="session")
@@ -14,3 +14,8 @@ def images(tmp_path_factory):
 def base(tmp_path_factory):
     """The folder of a tiny "sd", "sdxl" or "flux" pipeline."""
     return functools.cache(lambda family: save_base(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture(scope="session")
+def photos(tmp_path_factory):
+    return write_photos(tmp_path_factory.mktemp("photos"))

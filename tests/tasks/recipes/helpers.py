@@ -6,6 +6,7 @@ import signal
 import diffusers as d
 import torch
 import transformers as t
+from PIL import ExifTags, Image
 
 import stepsafe
 from stepsafe.storage import CheckpointStore
@@ -114,3 +115,29 @@ def _bits(value):
     if isinstance(value, torch.Tensor):
         return value.dtype, value.shape, value.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
     return (value.dtype, value.shape, value.tobytes()) if hasattr(value, "tobytes") else value
+
+
+EVERY_OPTION = {
+    "resolution": 32,
+    "random_crop": False,
+    "buckets": True,
+    "cache_latents": True,
+    "repeats": "folder_names",
+    "caption_dropout": 0.3,
+    "text_encoder_learning_rate": 5e-3,
+    "optimizer": "adamw8bit",
+    "optimizer_arguments": {"min_8bit_size": 16, "betas": [0.9, 0.99]},
+    "quantization": {"backend": "torchao", "arguments": {"quant_type": "Int8WeightOnlyConfig"}},
+    "gradient_checkpointing": True,
+}
+
+
+def write_photos(folder):
+    """As kohya's users lay them out. The last is a phone's upright photo, which is stored on its side."""
+    for index, size in enumerate([(64, 64), (96, 64), (60, 90), (90, 61), (96, 64)]):
+        path = folder / ("2_cat", "1_dog")[index % 2] / f"{index}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (exif := Image.Exif())[ExifTags.Base.Orientation] = 6 if index == 4 else 1
+        tiny.picture(index, size=96).crop((0, 0, *size)).save(path, exif=exif)
+        path.with_suffix(".txt").write_text(f"photo {index}")
+    return str(folder)

@@ -76,4 +76,4 @@ def test_the_docs_list_every_parameter():
     from stepsafe.tasks.specs.train import BUILT_IN
 
     names = {name for recipe in BUILT_IN.values() for name in recipe.parameters.model_fields}
-    assert [name for name in names if f"`{name}`" not in DOCS] == []
+    assert [name for name in names if f"`{name}`" not in DOCS + (ROOT / "docs/lora.md").read_text()] == []

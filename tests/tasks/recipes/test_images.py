@@ -16,7 +16,8 @@ from stepsafe.storage.errors import AttemptFailed
 from stepsafe.storage.job import Job
 from stepsafe.tasks.inputs.fetch import Source
 from stepsafe.tasks.recipes import diffusion
-from stepsafe.tasks.recipes.images import ImageFiles, ImageFolder
+from stepsafe.tasks.recipes.images import ImageFiles
+from stepsafe.tasks.recipes.samples import ImageFolder
 from stepsafe.tasks.specs.train import DiffusionParameters
 
 
@@ -37,7 +38,7 @@ def dataset(folder, side=4, **options):
 
 
 def colours(sample):
-    return ((sample["pixels"] + 1) * 127.5).round().permute(1, 2, 0)
+    return ((sample["picture"] + 1) * 127.5).round().permute(1, 2, 0)
 
 
 def test_mixed_sizes_modes_and_suffixes_give_the_same_grey(tmp_path):
@@ -203,15 +204,19 @@ def test_repeat_folders_count_only_when_asked(tmp_path, caplog):
     write(tmp_path, {"img/3_fox/a.png": png("red"), "1_owl/2_b.png": png("blue"), "0_off/c.png": png("lime")})
     files, plain, asked = (
         ImageFiles(str(tmp_path)),
-        *(DiffusionParameters(data=".", folder_repeats=on) for on in (0, 1)),
+        *(DiffusionParameters(data=".", repeats=on) for on in (None, "folder_names")),
     )
     files.report(asked)
     assert not caplog.text
     files.report(plain)
-    assert "folder_repeats: true: 0_off, img/3_fox." in caplog.text
+    assert "repeats: folder_names: 0_off, img/3_fox." in caplog.text
     assert list(ImageFolder(files, plain, 4).listing()) == files.names
     data = ImageFolder(files, asked, 4)
     assert [colours(data[key])[0, 0].tolist() for key in data.listing()] == [[0, 0, 255], *[[255, 0, 0]] * 3]
+    named = ImageFolder(files, DiffusionParameters(data=".", repeats={"img/": 2, "1_owl": 0}), 4)
+    assert list(named.listing()) == ["0_off/c.png", "img/3_fox/a.png", "img/3_fox/a.png//2"]
+    with pytest.raises(BadInput, match='Did you mean "1_owl"'):
+        ImageFolder(files, DiffusionParameters(data=".", repeats={"owl": 2}), 4)
     with pytest.raises(BadInput, match="Rename 2024_trip"):
         ImageFolder(ImageFiles(write(tmp_path, {"2024_trip/a.png": png("red")})), asked, 4)
 

@@ -12,8 +12,8 @@ from PIL import Image
 from stepsafe import BadInput, JobChanged, Paused
 from stepsafe.storage import CheckpointStore
 from stepsafe.storage.job import Job
+from stepsafe.tasks.recipes.families import FAMILIES
 from stepsafe.tasks.recipes.fit import rate_factor
-from stepsafe.tasks.recipes.lora import FAMILIES
 from stepsafe.tasks.specs.train import DiffusionParameters
 from tests.support import tiny
 from tests.support.command import invoke
@@ -74,7 +74,7 @@ def test_training_calls_the_denoiser_as_the_pipeline_does(family, base):
     generators = [torch.Generator().manual_seed(0)]
     hook = denoiser.register_forward_pre_hook(lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True)
     with torch.no_grad():
-        latents = ours.encode(torch.rand(1, 3, 16, 16), generators)
+        latents = ours.draw_latents(ours.encode(torch.rand(1, 3, 16, 16)), generators)
         predicted, target = ours.predict(denoiser, latents, ours.embed("a cat", "cpu", False), generators)
         pipeline("a cat", height=16, width=16, num_inference_steps=1, guidance_scale=1.0)
         hook.remove()

@@ -90,8 +90,8 @@ def test_a_job_that_began_with_its_file_garbled_goes_on_so(load, tmp_path, caplo
 
 
 def test_a_parameter_that_release_0_1_lacked_defines_a_job_only_when_set(load):
-    assert "folder_repeats" not in load(YAML).definition()["parameters"]
-    assert load(YAML, overrides=["parameters.folder_repeats=true"]).definition()["parameters"]["folder_repeats"]
+    assert "repeats" not in load(YAML).definition()["parameters"]
+    assert load(YAML, overrides=["parameters.repeats=folder_names"]).definition()["parameters"]["repeats"]
 
 
 def test_anchors_and_merges():

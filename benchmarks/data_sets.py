@@ -85,7 +85,7 @@ def quick_items(root):
 
     def ours():
         subprocess.run(
-            [COMMAND, "run", jobs.write(name=f"job-{next(fresh)}"), "--direct"], check=True, capture_output=True
+            [COMMAND, "run", jobs.write(store=f"runs-{next(fresh)}"), "--direct"], check=True, capture_output=True
         )
 
     def plain():

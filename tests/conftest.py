@@ -49,6 +49,7 @@ settings.load_profile("seeded")
 # Parallel runs hand these out first and in this order, so that no worker is left alone with a long one at the end.
 LONGEST_FIRST = [
     "deployments/test_recovery.py",
+    "deployments/test_chaining.py",
     "drill/test_drill.py::test_soak",
     "deployments/test_page.py",
     "deployments/test_deployments.py",

@@ -124,7 +124,7 @@ class Leg:
         self._fault = fault
         wake = frozen.struck() if frozen else None
         orders = {"start": start, "end": end, "fault": fault and asdict(fault), "wake": wake and wake["pid"]}
-        self._runner = _Runner(trace, orders)
+        self._runner = _Runner(trace, {"url": Job(spec.url).url, **orders})
         self._thread = ThreadPoolExecutor(1)
         self._outcome = self._thread.submit(self._run, spec)
 

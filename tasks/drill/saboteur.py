@@ -34,17 +34,20 @@ _OUTAGE_SECONDS = 4.5
 _saboteurs: list[Saboteur] = []
 
 
-def arm(trace: str, start: int, end: int | None, fault: dict[str, Any] | None, wake: int | None) -> None:
+def arm(url: str, trace: str, start: int, end: int | None, fault: dict[str, Any] | None, wake: int | None) -> None:
     """Among several ranks, the first is traced and struck."""
     if not _saboteurs and os.environ.get("RANK", "0") == "0":
-        _saboteurs.append(Saboteur(trace, start, end, Fault(**fault) if fault else None, wake))
+        _saboteurs.append(Saboteur(url, trace, start, end, Fault(**fault) if fault else None, wake))
         child.lifetime.enter_context(listening(_saboteurs[0].on_progress))
 
 
 class Saboteur:
     """Traces each step after `start`, wakes the frozen process `wake`, and strikes before step `end`."""
 
-    def __init__(self, trace: str, start: int, end: int | None, fault: Fault | None, wake: int | None) -> None:
+    def __init__(
+        self, url: str, trace: str, start: int, end: int | None, fault: Fault | None, wake: int | None
+    ) -> None:
+        self._url = url
         self._trace = os.open(trace, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
         self._step, self._end, self._fault, self._wake = start, end, fault, wake
         self._due = False
@@ -93,12 +96,12 @@ class Saboteur:
                 self._strike()
 
     def _take_the_store_away(self) -> None:
-        """For this process only. The next step ends with SIGTERM, so its save has to outlast the outage."""
+        """Only the job's, and only for this process. The next step ends with SIGTERM, so its save must wait."""
         request, back_at = Files._request, time.monotonic() + _OUTAGE_SECONDS
 
         def request_while_down(files: Files, verb: str, path: str, operation: Callable[[], Any]) -> Any:
             def unless_down() -> Any:
-                if time.monotonic() < back_at:
+                if time.monotonic() < back_at and f"{files.url}/".startswith(f"{self._url}/"):
                     raise ConnectionRefusedError("the drill has taken it away")
                 return operation()
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from prodigyopt import Prodigy
 from torch import nn
 from torch.optim.swa_utils import SWALR
 
@@ -231,3 +232,34 @@ def test_the_drill_suspects_only_what_changes_and_is_not_stored(url):
 
     with ThreadPoolExecutor() as pool:  # on a stack of its own, without the variables of whatever runs the tests
         assert sorted(pool.submit(attempt, url, train).result()) == ["numbers", "seen", "teacher"]
+
+
+def test_an_omitted_weight_that_the_loop_has_cast_keeps_its_values(url):
+    def train(run):
+        model = nn.Linear(2, 2)
+        nn.init.constant_(model.weight, 3).requires_grad_(False)
+        run.track(model=model, omit="model.weight")
+        for step in run.steps(4):
+            if step.index == 0:
+                model.double()
+        return model.weight
+
+    attempt(url, train, max_steps=2)
+    torch.testing.assert_close(attempt(url, train), torch.full((2, 2), 3, dtype=torch.float64), rtol=0, atol=0)
+
+
+def test_extending_keeps_what_an_optimizer_has_learnt_among_its_options(tmp_path):
+    def train(run, total):
+        weight = nn.Parameter(torch.ones(2))
+        optimizer = Prodigy([weight])
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
+        run.track(model=nn.ParameterList([weight]), optimizer=optimizer, schedule=schedule)
+        for _ in run.steps(total):
+            weight.square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        return optimizer.param_groups[0]["d"], weight.tolist()
+
+    attempt(tmp_path / "extended", train, 6)
+    assert attempt(tmp_path / "extended", train, 10) == attempt(tmp_path / "whole", train, 10)

@@ -3,7 +3,7 @@ kind: generate
 name: judged
 steps: 20
 prompts:
-  - {id: three, class_labels: 3}
-  - {id: seven, class_labels: 7}
-  - {id: eight, class_labels: 8}
+  - {id: zero, class_labels: 0}
+  - {id: four, class_labels: 4}
+  - {id: six, class_labels: 6}
 score: judge.py:score

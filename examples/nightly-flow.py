@@ -1,6 +1,6 @@
 """Train for one night, judge what that has given, and show all nights side by side.
 
-    python examples/nightly-flow.py examples/train-digits.yaml examples/judge-digits.yaml runs --steps 200
+    python examples/nightly-flow.py examples/train-digits.yaml examples/judge-digits.yaml runs --steps 150
 
 With --cron, it is deployed to the pool of `stepsafe up` instead.
 """

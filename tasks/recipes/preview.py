@@ -17,4 +17,4 @@ def preview_training(spec: TrainJob) -> dict[str, Any]:
     from stepsafe.tasks.recipes.optimizers import check_optimizer
 
     check_optimizer(settings := LoraParameters(**spec.parameters))
-    return plan | {"estimated_memory": memory_plan(settings, spec.resources.processes)}
+    return plan | {"memory_estimates": memory_plan(settings, spec.resources.processes)}

@@ -23,7 +23,7 @@ def test_the_examples_fit_their_cards(family, card, billions, photos, tmp_path):
     def peaks(*settings):
         given = [f"--set=parameters.{each}" for each in (f"model={model}", f"data={photos}", *settings)]
         done = invoke("plan", ROOT / f"examples/train-lora-{family}-{card}gb.yaml", "--json", *given)
-        return {row["with"]: row["peak_gb"] for row in done.json()["estimated_memory"]}
+        return {row["with"]: row["peak_gb"] for row in done.json()["memory_estimates"]}
 
     shipped = peaks()["the job as it is"]
     careless = peaks("precision=fp32", "gradient_checkpointing=false", "cache_latents=false", "quantization=null")

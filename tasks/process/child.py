@@ -68,6 +68,12 @@ class _Forwarder(logging.Handler):
             print(self.format(record))
 
 
+class _UnlessPassedOn(AsSigterm):
+    def __call__(self, *_signal: object) -> None:
+        if not (_parent and _parent.passes_sigusr1):
+            super().__call__()
+
+
 class _Signals:
     """Knows whether a stop signal ever arrived, whichever handler took it."""
 
@@ -81,7 +87,7 @@ class _Signals:
         os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
         for number in _STOP_SIGNALS:
             signal.signal(number, signal.default_int_handler)
-        signal.signal(signal.SIGUSR1, AsSigterm())
+        signal.signal(signal.SIGUSR1, _UnlessPassedOn())
 
     def seen(self) -> bool:
         with suppress(BlockingIOError):
@@ -118,7 +124,7 @@ class _Parent:
         self._reports += 1
         if self._reports in _REPORTS_WITH_IMPORTS:
             self.channel.send(type="imports", **self._imports.so_far())
-            if not (self.passes_sigusr1 or sigusr1_is_free()):
+            if not sigusr1_is_free():
                 self.channel.send(type="sigusr1", pids=[os.getpid()])
         self.channel.send(type="progress", progress=vars(progress))
 
@@ -127,10 +133,9 @@ _parent: _Parent | None = None
 
 
 def leave_sigusr1_to(pids: Collection[int]) -> None:
-    """These processes of a user's program have handlers for it, so it no longer stops the job."""
-    if _parent is not None:
+    """These processes of a user's program have handlers for it, so it no longer stops the job. Safe on any thread."""
+    if pids and _parent is not None:
         _parent.passes_sigusr1 = True
-        signal.signal(signal.SIGUSR1, lambda *_: None)
         _parent.channel.send(type="sigusr1", pids=list(pids))
 
 

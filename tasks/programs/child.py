@@ -10,7 +10,7 @@ from stepsafe.storage.attempts import record_early_failure
 from stepsafe.storage.errors import paused
 from stepsafe.storage.job import Job
 from stepsafe.storage.status import committed_steps
-from stepsafe.tasks.process.child import importing, leave_sigusr1_to
+from stepsafe.tasks.process.child import importing
 from stepsafe.tasks.programs.identity import HOW_TO_ALLOW, NamedFiles, identify
 from stepsafe.tasks.programs.program import Program, failure
 from stepsafe.tasks.programs.server import Server
@@ -67,14 +67,12 @@ def run(document: dict[str, Any], budget_id: str) -> None:
 
 def _supervise(program: Program, keeper: Keeper, server: Server, files: NamedFiles) -> None:
     """Until the program has ended well. If anything else happens, it is killed, and the reason is raised."""
-    began, said, handlers = time.monotonic(), set[str](), set[int]()
+    began, said = time.monotonic(), set[str]()
     with program:
         while (status := program.wait(_POLL_SECONDS)) is None and keeper.ending is None:
             if signalled() and not keeper.is_training:
                 raise stopped_by_signal()  # there is nothing to save
             files.notice_writes()
-            if keeper.sigusr1_pids != handlers:
-                leave_sigusr1_to(handlers := keeper.sigusr1_pids)
             if (silence := _silence(time.monotonic() - began, keeper, server)) and silence not in said:
                 said.add(silence)
                 logger.warning("%s", silence)

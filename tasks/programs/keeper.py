@@ -25,6 +25,7 @@ from stepsafe.tasks.agent.phase import SEVERAL_MACHINES
 from stepsafe.tasks.agent.shared import SharedMemory
 from stepsafe.tasks.agent.wire import FILE, Message
 from stepsafe.tasks.options import DEFAULT_OVERHEAD, Saving
+from stepsafe.tasks.process.child import leave_sigusr1_to
 from stepsafe.tasks.programs.exactness import CHECKED_STEPS, Exactness
 from stepsafe.tasks.programs.identity import NamedFiles
 from stepsafe.tasks.programs.phases import OpenPhase, Phases
@@ -78,8 +79,6 @@ class Keeper:
     def __init__(self, job: Job, options: Options, files: NamedFiles | None = None) -> None:
         self.ending: Exception | None = None
         """Why the program must end now."""
-        self.sigusr1_pids: set[int] = set()
-        """The ranks that have a handler of their own for SIGUSR1."""
         self._job, self._files = job, files
         self._stopper, self._views = _ProgramStopper(options.limits), TrainingViews(job, options.trackers)
         saving, self._overlap = options.saving, options.saving.overlap
@@ -192,8 +191,8 @@ class Keeper:
     def _on_open(self, rank: _Rank, message: Message) -> Message:
         self._on_durable(rank, message)  # the end of the phase before, which every rank must have handed in
         now = ProgramMetadata(**message["described"], files=self._files.hashes if self._files else {})
+        leave_sigusr1_to(message["sigusr1_pids"])
         with self._lock:
-            self.sigusr1_pids = self.sigusr1_pids | set(message["sigusr1_pids"])
             opened, rank.number = self._phases.opened, message["rank"]
             phase = opened.get(now.phase)
             if any(rank.number in (each.joined if each is phase else each.training) for each in opened.values()):

@@ -84,9 +84,12 @@ def test_a_hung_program_is_ended_at_its_own_line_and_one_that_handles_sigusr1_go
         (program.folder / name).touch()
     # The tests' launcher starts the program apart from the command, where no supervisor would find it.
     words = [COMMAND, "exec", program.url, *EVERY_STEP, "--set", "stall_timeout=4s", "--", sys.executable, "train.py"]
-    with subprocess.Popen(words, cwd=program.folder, start_new_session=True) as command:
+    with subprocess.Popen(words, cwd=program.folder, start_new_session=True, stderr=subprocess.PIPE) as command:
+        # The supervisor has heard of the handler before it logs this.
+        assert any(line.startswith(b"Resumed") for line in command.stderr)
         wait_until(lambda: 5 in program.steps)
         command.send_signal(signal.SIGUSR1)
+        command.communicate()
     assert (command.returncode, results_in(program.folder)) == (0, program.bare())
     hung, finished = program.status.attempts
     assert (hung.ended, finished.resumed_from) == ("stalled", 2)

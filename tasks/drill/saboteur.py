@@ -22,6 +22,7 @@ from stepsafe.tasks.drill.faults import Fault
 from stepsafe.tasks.drill.suspects import Suspects
 from stepsafe.tasks.process import child
 from stepsafe.tasks.progress import Progress, listening
+from stepsafe.tasks.stopping import note_signal
 from stepsafe.tasks.training.run import current
 
 _SIGNALS = {
@@ -116,7 +117,9 @@ class Saboteur:
             if fault is not None:
                 self._note("fault", pid=os.getpid())
                 # Aimed at this thread, so that it does not run on while another takes the signal.
-                signal.pthread_kill(threading.get_ident(), _SIGNALS.get(fault.kind, signal.SIGKILL))
+                signal.pthread_kill(threading.get_ident(), number := _SIGNALS.get(fault.kind, signal.SIGKILL))
+                if number == signal.SIGTERM:
+                    note_signal()  # only the main thread runs handlers, and a quick program could finish before that
 
     def _watch_saves(self) -> None:
         """Only this process is changed. A save is cut short after a data file, before its commit, or just after it."""

@@ -64,6 +64,9 @@ def parallelize(model: nn.Module, strategy: str, device: torch.device, world_siz
     if world_size == 1:
         return model.to(device)
     if strategy == "ddp":
+        # DDP cannot broadcast torchao's tensors. They are frozen, and every rank has quantized the same weights.
+        if packed := [name for name, weight in model.named_parameters() if _is_packed(weight)]:
+            nn.parallel.DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, packed)
         # Otherwise DDP regroups its buckets after each attempt's first step, which changes the order of sums.
         return nn.parallel.DistributedDataParallel(model.to(device), find_unused_parameters=True)
     from torch.distributed.device_mesh import init_device_mesh
@@ -73,6 +76,10 @@ def parallelize(model: nn.Module, strategy: str, device: torch.device, world_siz
     for module in (*_blocks(model), model):
         fully_shard(module, mesh=mesh)
     return model
+
+
+def _is_packed(weight: nn.Parameter) -> bool:
+    return not weight.requires_grad and type(weight).__module__.startswith("torchao.")
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -19,6 +19,7 @@ from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
 from prefect.events import emit_event
 from prefect.exceptions import Abort
+from prefect.logging.handlers import APILogWorker
 
 from stepsafe.flows import endings
 from stepsafe.flows.api_use import API_ERRORS, on_server
@@ -79,6 +80,8 @@ def run_as_flow(work: Callable[[J, Runner], Outcome], spec: J, share: Share | No
     if state.is_paused():
         raise endings.leave_suspended(run, state)
     if not (isinstance(result, Outcome | StepsafeError) or heartbeat.button):
+        # After SIGTERM, Prefect ends the process without sending the last seconds of the log.
+        APILogWorker.drain_all(timeout=_LAST_LOOK_SECONDS)
         raise result  # a signal, or a bug of ours, whose traceback is wanted
     return state
 

@@ -60,6 +60,7 @@ def flow_killed_then_terminated(stack, folder):
     )
     for told in (report, stack.logs(run_id)):
         assert told.count("was killed, with no time to save") == told.count("was told to stop by a signal") == 1
+    assert "Stopped by a signal; saved step 13." in stack.logs(run_id)
     assert "Traceback" not in stack.logs(run_id)
     return seconds
 

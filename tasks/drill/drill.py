@@ -255,6 +255,8 @@ def drill_job(
         report.faults = disturbed.struck
         if report.differences or reference.differs_from(disturbed, report):
             report.verdict, report.causes = "different", reference.suspects()
+        elif all(fault.seconds_to_resume is None for fault in report.faults):
+            logger.warning("The job ended before it had to resume, so this proves nothing. Give it more steps.")
         elif len(report.faults) < kills:
             logger.warning(
                 "The job ended after %d of %d faults. It needs more steps for more.", len(report.faults), kills

@@ -226,6 +226,7 @@ def test_a_drill_compares_with_the_bare_program_and_leaves_its_folder_alone(lab,
     monkeypatch.chdir(program.folder)
     report = invoke("drill", "--kills", 1, "--json", "--", *program.command).json()
     assert (report["verdict"], report["steps"], len(report["faults"])) == ("identical", 9, 1)
+    assert report["faults"][0]["seconds_to_resume"] > 0
     assert sorted(os.listdir()) == ["common.py", "train.py"]
 
 

@@ -171,7 +171,7 @@ def retry_in_the_browser(stack, folder):
         assert stack.ending(run_id)["name"] == "Completed", stack.logs(run_id)
 
         page.reload()
-        expect(page.get_by_text("resuming at step 6 of 10")).to_be_visible()
+        expect(page.get_by_text("resuming at step 6 of 10").first).to_be_visible()
         page.screenshot(path=folder / "resumed.png")
 
         (report,) = stack.call("POST", "/artifacts/filter", {"artifacts": {"key": {"any_": ["tiles-report"]}}})

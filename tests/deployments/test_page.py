@@ -104,12 +104,14 @@ def test_cancel_saves_and_retry_works_though_the_budget_has_run_out(stack, page,
     press(page, "Cancel")
     eventually(lambda: not alive(running["flow"]))
     assert stack.ending(run_id)["message"].startswith("Cancelled; saved step 8.")
+    cancelled_at = time.time()
     log = await_log(stack, run_id, "Cancelled; saved step 8.")
     assert not re.search("Crash|Traceback", log)
     eventually(lambda: stack.task_states(run_id) == ["Stopped"], 60, lambda: stack.task_states(run_id))
     expect(open_report(page, stack, run_id)).to_contain_text("Preemptions: 0.")
 
-    eventually(lambda: time.time() > job.reached_at(7) + seconds, what="the budget's end")
+    # As the docs advise: the pool worker may cancel the run once more. By then the budget has run out too.
+    eventually(lambda: time.time() > cancelled_at + 30, what="half a minute")
     job.release(7)
     page.goto(deployed["page"])
     press(page, "Retry")

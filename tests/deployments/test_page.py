@@ -111,7 +111,7 @@ def test_cancel_saves_and_retry_works_though_the_budget_has_run_out(stack, page,
     expect(open_report(page, stack, run_id)).to_contain_text("Preemptions: 0.")
 
     # As the docs advise: the pool worker may cancel the run once more. By then the budget has run out too.
-    eventually(lambda: time.time() > cancelled_at + 30, what="half a minute")
+    eventually(lambda: time.time() > cancelled_at + 60, what="a minute")
     job.release(7)
     page.goto(deployed["page"])
     press(page, "Retry")

@@ -85,6 +85,10 @@ class Patience:
 _NO_PATIENCE = Patience()
 
 
+def is_within(url: str, folder_url: str) -> bool:
+    return f"{url}/".startswith(f"{folder_url}/")
+
+
 def patience_with(url: str) -> Patience:
     """The innermost that covers this place."""
-    return next((each for each in _open[::-1] if f"{url}/".startswith(f"{each.url}/")), _NO_PATIENCE)
+    return next((each for each in _open[::-1] if is_within(url, each.url)), _NO_PATIENCE)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from stepsafe.storage.backends.files import Files
+from stepsafe.storage.backends.patience import is_within
 from stepsafe.storage.errors import dotted
 from stepsafe.storage.format.sealed import digest
 from stepsafe.storage.tensors.tree import leaves
@@ -102,7 +103,7 @@ class Saboteur:
 
         def request_while_down(files: Files, verb: str, path: str, operation: Callable[[], Any]) -> Any:
             def unless_down() -> Any:
-                if time.monotonic() < back_at and f"{files.url}/".startswith(f"{self._url}/"):
+                if time.monotonic() < back_at and is_within(files.url, self._url):
                     raise ConnectionRefusedError("the drill has taken it away")
                 return operation()
 

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from stepsafe.tasks.specs.train import DiffusionParameters
 from tests.deployments.steered import SteeredJob
 from tests.support.browser import browser_page
-from tests.support.stack import Stack, alive, eventually
+from tests.support.stack import Stack, alive, eventually, outwait_cancel
 
 pytestmark = pytest.mark.e2e
 
@@ -94,8 +94,7 @@ def test_a_training_is_watched_suspended_resumed_and_killed(stack, page, tmp_pat
 
 
 def test_cancel_saves_and_retry_works_though_the_budget_has_run_out(stack, page, tmp_path):
-    seconds = 15
-    job = SteeredJob(tmp_path, "cancelled", holds=[7], budget={"max_time": seconds})
+    job = SteeredJob(tmp_path, "cancelled", holds=[7], budget={"max_time": 15})
     deployed = job.deploy(stack, "--run")
     run_id = deployed["flow_run_id"]
     page.goto(deployed["page"])
@@ -110,8 +109,7 @@ def test_cancel_saves_and_retry_works_though_the_budget_has_run_out(stack, page,
     eventually(lambda: stack.task_states(run_id) == ["Stopped"], 60, lambda: stack.task_states(run_id))
     expect(open_report(page, stack, run_id)).to_contain_text("Preemptions: 0.")
 
-    # As the docs advise: the pool worker may cancel the run once more. By then the budget has run out too.
-    eventually(lambda: time.time() > cancelled_at + 60, what="a minute")
+    outwait_cancel(cancelled_at)  # by then the budget has run out too
     job.release(7)
     page.goto(deployed["page"])
     press(page, "Retry")

@@ -35,6 +35,11 @@ def eventually(condition, timeout=420, what=None):
     return value
 
 
+def outwait_cancel(cancelled_at):
+    """For a minute the pool worker may act on a Cancel once more, which would undo a Retry. See docs/retry.md."""
+    eventually(lambda: time.time() > cancelled_at + 60, what="a minute")
+
+
 def alive(pid):
     with contextlib.suppress(psutil.NoSuchProcess):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -14,7 +15,7 @@ from stepsafe.tasks.generation.job import run_generation
 from stepsafe.tasks.process.runner import DirectRunner
 from tests.support import tiny
 from tests.support.processes import wait_until
-from tests.support.stack import SHORT_WINDOWS, Stack, eventually, kill_tree
+from tests.support.stack import SHORT_WINDOWS, Stack, eventually, outwait_cancel
 
 pytestmark = pytest.mark.e2e
 
@@ -101,7 +102,7 @@ def test_retry_restarts_only_the_worker_that_failed_and_cancel_reaches_the_worke
     tiny.picture().save(tmp_path / "first.png")
     with Stack(tmp_path) as stack:
         stack.start_server()
-        pool_worker = stack.start_worker()
+        stack.start_worker()
         parent = stack.deploy(sd_jobs.write(**fields), "--run")["flow_run_id"]
         assert "item 1: " in stack.ending(parent)["message"]
         tiny.picture().save(tmp_path / "second.png")
@@ -114,10 +115,8 @@ def test_retry_restarts_only_the_worker_that_failed_and_cancel_reaches_the_worke
         eventually(lambda: sum(attempt.running for attempt in attempts(sd_jobs)) == 2)
         stack.set_state(parent, "CANCELLING")
         assert [stack.ending(run["id"])["type"] for run in workers_of(stack, parent)] == ["CANCELLED"] * 2
-        # Some seconds later the pool worker marks each run Cancelled once more, which would undo a Retry.
         assert stack.ending(parent)["type"] == "CANCELLED"
-        kill_tree(pool_worker)
-        stack.start_worker(name="second")
+        outwait_cancel(time.time())
 
         stack.set_state(parent, "SCHEDULED", "AwaitingRetry")
         eventually(lambda: sum(attempt.running for attempt in attempts(sd_jobs)) == 2)
